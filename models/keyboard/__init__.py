@@ -1,0 +1,1 @@
+"""Next-word prediction without TensorFlow: words, vocabulary, the bigram baseline and suggestions."""
