@@ -1,6 +1,17 @@
-"""What every layer needs: the error types and crash-safe files."""
+"""What every layer needs: the error types, typed bytes and crash-safe files."""
 
 from .atomic_file import write_atomically
 from .errors import FedlingError, Refusal, did_you_mean
+from .folder_lock import locked
+from .packing import StoredFormat, digest, unpack
 
-__all__ = ["FedlingError", "Refusal", "did_you_mean", "write_atomically"]
+__all__ = [
+    "FedlingError",
+    "Refusal",
+    "StoredFormat",
+    "did_you_mean",
+    "digest",
+    "locked",
+    "unpack",
+    "write_atomically",
+]

@@ -1,0 +1,78 @@
+"""Typed values as MessagePack, for the wire and for versioned files. Nothing is ever pickled."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from .atomic_file import write_atomically
+from .errors import FedlingError, Refusal
+
+T = TypeVar("T")
+_ARRAY_EXTENSION = 1
+
+
+def unpack(decoder: "msgspec.msgpack.Decoder[T]", content: bytes) -> T:
+    """Decode bytes from another node."""
+    try:
+        return decoder.decode(content)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refusal(f"it is malformed ({str(error)[:120]})") from None
+
+
+def digest(*pieces: Any) -> bytes:
+    """The short name of some content: the first 8 bytes of its SHA-256."""
+    running = hashlib.sha256()
+    for piece in pieces:
+        running.update(piece)
+    return running.digest()[:8]
+
+
+def _pack_array(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        fields = (value.dtype.str, value.shape, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return msgspec.msgpack.Ext(_ARRAY_EXTENSION, msgspec.msgpack.encode(fields))
+    raise TypeError(f"A {type(value).__name__} cannot be stored. Keep state as numbers, text and arrays.")
+
+
+def _unpack_array(_code: int, content: memoryview) -> np.ndarray:
+    dtype, shape, raw = msgspec.msgpack.decode(content, type=tuple[str, tuple[int, ...], bytes])
+    return np.frombuffer(raw, dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class StoredFormat(Generic[T]):
+    """A kind of file: its name and version, a checksum, then one value of type `schema`."""
+
+    name: str
+    version: int
+    schema: type[T]
+
+    def write(self, path: Path, value: T, *, private: bool = False) -> None:
+        body = msgspec.msgpack.encode(value, enc_hook=_pack_array)
+        content = msgspec.msgpack.encode((f"fedling {self.name}", self.version, digest(body), body))
+        write_atomically(path, content, private=private)
+
+    def read(self, path: Path) -> T:
+        damaged = FedlingError(f"{path} is damaged, or is not a Fedling {self.name} file.")
+        try:
+            name, version, checksum, body = msgspec.msgpack.decode(
+                path.read_bytes(), type=tuple[str, int, bytes, bytes]
+            )
+            if name != f"fedling {self.name}" or checksum != digest(body):
+                raise damaged
+            if version != self.version:
+                raise FedlingError(
+                    f"{path} has format version {version}, and this Fedling reads version {self.version}. "
+                    "Upgrade Fedling."
+                )
+            return msgspec.msgpack.decode(
+                body, type=self.schema, ext_hook=_unpack_array, dec_hook=lambda _type, value: value
+            )
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise damaged from None

@@ -1,0 +1,96 @@
+"""The bytes of one MQTT payload: a version, a kind, and a signed message, a chunk, a want or a will."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from ..foundation import Refusal, unpack
+from .identity import Keys, verify
+from .messages import Message
+
+VERSION = 1
+CHUNK_BYTES = 32 * 1024
+MAX_MESSAGE_BYTES = 128 * 1024 * 1024
+MAX_FRAME_BYTES = 112 * 1024  # an inline chunk and the hashes of the largest message
+
+_SIGNED, _CHUNK, _WANT, GONE = (bytes([VERSION, kind]) for kind in range(4))
+_SIGNATURE_BYTES = 64
+
+ChunkHash = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Part = bytes | tuple[ChunkHash, ...]  # the part itself, or the hashes of its chunks
+_BODY = msgspec.msgpack.Decoder(tuple[Message, Annotated[tuple[Part, ...], Meta(max_length=16)]])
+_HASHES = msgspec.msgpack.Decoder(Annotated[tuple[ChunkHash, ...], Meta(max_length=64)])
+
+
+@dataclass(frozen=True, slots=True)
+class Signed:
+    """A message as it arrived. Nothing in it is to be believed before `verify`."""
+
+    message: Message
+    parts: tuple[Part, ...]
+    signature: bytes
+    body: bytes
+
+    def verify(self, verifying_key: bytes, context: bytes) -> None:
+        verify(verifying_key, self.signature, context + self.body)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    content: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    hashes: tuple[bytes, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gone:
+    """A device's will. The broker sends it, so it is a hint and carries no signature."""
+
+
+def context(topic: str, epoch: bytes = b"", session: bytes = b"") -> bytes:
+    """What a signature covers beside the message. The topic names the device and the direction."""
+    return msgspec.msgpack.encode(("fedling", VERSION, topic, epoch, session))
+
+
+def chunk_hash(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def signed_frame(keys: Keys, context: bytes, message: Message, parts: Sequence[Part] = ()) -> bytes:
+    body = msgspec.msgpack.encode((message, parts))
+    return _SIGNED + keys.sign(context + body) + body
+
+
+def chunk_frame(content: bytes | memoryview) -> bytes:
+    return _CHUNK + content
+
+
+def want_frame(hashes: Sequence[bytes]) -> bytes:
+    return _WANT + msgspec.msgpack.encode(hashes)
+
+
+def parse(frame: bytes) -> Signed | Chunk | Want | Gone:
+    if not 2 <= len(frame) <= MAX_FRAME_BYTES:
+        raise Refusal(f"a frame holds 2 to {MAX_FRAME_BYTES} bytes, not {len(frame)}")
+    if frame[0] != VERSION:
+        raise Refusal(
+            f"it is corrupt or of protocol version {frame[0]}, and this node speaks version {VERSION}"
+        )
+    kind, content = frame[:2], frame[2:]
+    if kind == _SIGNED:
+        signature, body = content[:_SIGNATURE_BYTES], content[_SIGNATURE_BYTES:]
+        return Signed(*unpack(_BODY, body), signature, body)
+    if kind == _CHUNK:
+        return Chunk(content)
+    if kind == _WANT:
+        return Want(unpack(_HASHES, content))
+    if frame == GONE:
+        return Gone()
+    raise Refusal(f"its frame kind {frame[1]} is unknown")

@@ -1,0 +1,250 @@
+"""Runs nodes over MQTT: one thread for all their sockets and timers, another for their jobs.
+
+paho's own threads are not used. They do not resubscribe, die silently of an exception, and stop
+working at a few hundred clients in one process.
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+import queue
+import random
+import resource
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import paho.mqtt.client as paho
+from paho.mqtt.enums import CallbackAPIVersion
+
+from ..foundation import FedlingError
+from .broker import Broker
+from .node import Alarms, Connected, Done, Event, Job, Node, Received, Timer
+
+log = logging.getLogger(__name__)
+
+KEEPALIVE_S = 120
+HANDSHAKE_S = 10.0
+FIRST_BACKOFF_S = 0.25
+LAST_BACKOFF_S = 30.0
+FLUSH_S = 5.0
+
+
+class _Link:
+    """One node's connection. Each attempt gets a new paho client, so nothing stale is ever resent."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.client: paho.Client | None = None
+        self.socket: Any = None
+        self.ready = False
+        self.ever_ready = False
+        self.unacknowledged = 0
+        self.failures = 0
+
+
+class MqttDriver:
+    def __init__(
+        self,
+        broker: Broker,
+        nodes: Sequence[Node],
+        *,
+        patience_s: float = 5.0,
+        keepalive_s: int = KEEPALIVE_S,
+    ) -> None:
+        """`patience_s` bounds the wait for a first connection. One that was made is retried for ever."""
+        self._broker = broker
+        self._links = [_Link(node) for node in nodes]
+        self._running = {link for link in self._links if not link.node.finished}
+        self._patience_s = patience_s
+        self._keepalive_s = keepalive_s
+        self._events: deque[tuple[_Link, Event]] = deque()
+        self._jobs: queue.SimpleQueue[tuple[_Link, Job] | None] = queue.SimpleQueue()
+        self._job_error: BaseException | None = None
+        self._wakeups, self._upkeep = Alarms(), Alarms()
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._ringer = socket.socketpair()
+        self._stopped = False
+        self._started_s = time.monotonic()
+
+    def stop(self) -> None:
+        """End `run`, from any thread."""
+        self._stopped = True
+        self._ring()
+
+    def run(self) -> None:
+        """Drive the nodes until all have finished. An exception in a node or a job ends it too."""
+        _allow_open_files(len(self._links) + 256)
+        self._started_s = time.monotonic()
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        worker = threading.Thread(target=self._work, name="fedling-jobs", daemon=True)
+        worker.start()
+        for link in self._links:
+            self._upkeep.set(link, self._started_s)
+        try:
+            while self._running and not self._stopped:
+                self._turn(math.inf)
+            flushed_by_s = time.monotonic() + FLUSH_S
+            while time.monotonic() < flushed_by_s and any(link.unacknowledged for link in self._links):
+                self._turn(flushed_by_s)
+        finally:
+            self._stopped = True
+            self._jobs.put(None)
+            for link in self._links:
+                self._close(link)  # with no DISCONNECT packet, so that the broker sends the will
+            worker.join(FLUSH_S)
+            for closable in (self._selector, self._bell, self._ringer):
+                closable.close()
+
+    def _turn(self, until_s: float) -> None:
+        wait_s = min(self._wakeups.next_s, self._upkeep.next_s, until_s) - time.monotonic()
+        for key, ready in self._selector.select(0 if self._events else min(max(wait_s, 0), 60)):
+            if key.data is None:
+                self._bell.recv(4096)
+            else:
+                self._pump(key.data, ready)
+        if self._job_error:
+            raise self._job_error
+        now_s = time.monotonic()
+        for link in itertools.islice(self._upkeep.pop_due(now_s), 100):  # so that connecting starves nobody
+            self._keep_up(link)
+        self._events.extend((link, Timer()) for link in self._wakeups.pop_due(now_s))
+        for _ in range(len(self._events)):
+            self._dispatch(*self._events.popleft())
+
+    def _dispatch(self, link: _Link, event: Event) -> None:
+        if link not in self._running:
+            return
+        for action in link.node.handle(event, time.monotonic()):
+            if isinstance(action, Job):
+                self._jobs.put((link, action))
+            elif link.client and link.ready:  # otherwise dropped: nodes resynchronise when they connect
+                link.client.publish(action.topic, action.payload, qos=1, retain=action.retain)
+                link.unacknowledged += 1
+        self._pump(link, 0)
+        self._wakeups.set(link, link.node.wake_at_s)
+        if link.node.finished:
+            self._running.discard(link)
+
+    def _work(self) -> None:
+        while (item := self._jobs.get()) and not self._stopped:
+            link, job = item
+            try:
+                self._events.append((link, Done(job.run())))
+            except BaseException as error:
+                self._job_error = error
+            self._ring()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # the loop has ended
+            self._ringer.send(b"\0")
+
+    def _pump(self, link: _Link, ready: int) -> None:
+        """Let paho read and write, then watch for what it waits on."""
+        client = link.client
+        if client is None:
+            return
+        if ready & selectors.EVENT_READ:
+            client.loop_read()
+        if client.want_write():
+            client.loop_write()
+        if client.socket() is None:
+            self._lose(link, "the connection was closed")
+            return
+        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.want_write() else 0)
+        self._selector.modify(link.socket, wanted, link)
+
+    def _keep_up(self, link: _Link) -> None:
+        if link.client is None:
+            self._connect(link)
+        elif not link.ready:
+            self._lose(link, "it does not answer as an MQTT broker")
+        else:
+            self._upkeep.set(link, time.monotonic() + self._keepalive_s / 4)
+            link.client.loop_misc()
+            self._pump(link, 0)
+
+    def _connect(self, link: _Link) -> None:
+        address = link.node.address
+        client = paho.Client(CallbackAPIVersion.VERSION2, address.client_id, userdata=link)
+        client.max_inflight_messages = 0
+        if address.will:
+            client.will_set(address.will.topic, address.will.payload, qos=1)
+        client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
+        client.on_message, client.on_publish = self._on_message, self._on_publish
+        client.on_socket_close = lambda _client, _link, _socket: self._unwatch(link)
+        try:
+            client.connect(self._broker.host, self._broker.port, self._keepalive_s)
+        except OSError as error:
+            self._lose(link, error.strerror or str(error))
+            return
+        link.client, link.socket = client, client.socket()
+        if link.socket is not None:
+            link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._selector.register(link.socket, selectors.EVENT_READ, link)
+        self._upkeep.set(link, time.monotonic() + HANDSHAKE_S)
+        self._pump(link, 0)
+
+    def _unwatch(self, link: _Link) -> None:
+        if link.socket is not None:
+            self._selector.unregister(link.socket)
+            link.socket = None
+
+    def _close(self, link: _Link) -> None:
+        if (open_socket := link.socket) is not None:
+            self._unwatch(link)
+            open_socket.close()
+        if link.client:
+            link.client.on_socket_close = None
+        link.client, link.ready, link.unacknowledged = None, False, 0
+
+    def _lose(self, link: _Link, why: str) -> None:
+        self._close(link)
+        now_s = time.monotonic()
+        if not link.ever_ready and now_s - self._started_s >= self._patience_s:
+            raise FedlingError(f"Cannot reach the broker at {self._broker}: {why}. Is it running there?")
+        if link.failures == 0 and link is self._links[0]:
+            log.warning("No connection to %s (%s). Trying again.", self._broker, why)
+        backoff_s = min(
+            FIRST_BACKOFF_S * 2 ** min(link.failures, 16), LAST_BACKOFF_S if link.ever_ready else 2
+        )
+        link.failures += 1
+        self._upkeep.set(link, now_s + backoff_s * random.uniform(0.5, 1))
+
+    def _on_connect(
+        self, client: paho.Client, link: _Link, _flags: Any, reason: Any, _properties: Any
+    ) -> None:
+        if not reason.is_failure:
+            client.subscribe([(topic, 1) for topic in link.node.address.subscriptions])
+        elif not link.ever_ready:
+            raise FedlingError(f"The broker at {self._broker} refused the connection: {reason}.")
+
+    def _on_subscribe(
+        self, _client: paho.Client, link: _Link, _id: int, reasons: Any, _properties: Any
+    ) -> None:
+        if any(reason.is_failure for reason in reasons):
+            topics = " and ".join(link.node.address.subscriptions)
+            raise FedlingError(f"The broker at {self._broker} refused a subscription to {topics}.")
+        if link.ever_ready and link is self._links[0]:
+            log.info("Connected to %s again.", self._broker)
+        link.ready = link.ever_ready = True
+        link.failures = 0
+        self._upkeep.set(link, time.monotonic() + self._keepalive_s / 4)
+        self._events.append((link, Connected()))
+
+    def _on_message(self, _client: paho.Client, link: _Link, message: paho.MQTTMessage) -> None:
+        self._events.append((link, Received(message.topic, message.payload, bool(message.retain))))
+
+    def _on_publish(self, _client: paho.Client, link: _Link, *_details: Any) -> None:
+        link.unacknowledged -= 1
+
+
+def _allow_open_files(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

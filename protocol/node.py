@@ -1,0 +1,105 @@
+"""The seam between a protocol and its driver: events go in, actions come out, and no I/O happens between."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Connected:
+    """The node is connected and subscribed. Anything sent before may have been lost."""
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    topic: str
+    payload: bytes
+    retained: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Timer:
+    """The node's `wake_at_s` has come."""
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """The node's job returned. A node has one job at a time."""
+
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    topic: str
+    payload: bytes
+    retain: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Slow work, which the driver keeps away from the network loop."""
+
+    run: Callable[[], Any]
+
+
+Event = Connected | Received | Timer | Done
+Action = Publish | Job
+
+
+@dataclass(frozen=True)
+class Address:
+    client_id: str
+    subscriptions: tuple[str, ...]
+    will: Publish | None = None
+
+
+class Node(Protocol):
+    @property
+    def address(self) -> Address: ...
+
+    @property
+    def wake_at_s(self) -> float:
+        """When the node next wants a `Timer`, on the driver's clock; infinity for never."""
+        ...
+
+    @property
+    def finished(self) -> bool: ...
+
+    def handle(self, event: Event, now_s: float) -> list[Action]: ...
+
+
+class Alarms:
+    """The earliest wake-up of each of many keys, in time order."""
+
+    def __init__(self) -> None:
+        self._due_s: dict[Any, float] = {}
+        self._heap: list[tuple[float, int, Any]] = []
+        self._order = itertools.count()
+
+    def set(self, key: Any, at_s: float) -> None:
+        if self._due_s.get(key, math.inf) == at_s:
+            return
+        if at_s == math.inf:
+            del self._due_s[key]
+            return
+        self._due_s[key] = at_s
+        heapq.heappush(self._heap, (at_s, next(self._order), key))
+        if len(self._heap) > 2 * len(self._due_s) + 64:  # mostly alarms that were moved since
+            self._heap = [(due_s, next(self._order), k) for k, due_s in self._due_s.items()]
+            heapq.heapify(self._heap)
+
+    @property
+    def next_s(self) -> float:
+        while self._heap and self._due_s.get(self._heap[0][2]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else math.inf
+
+    def pop_due(self, now_s: float) -> Iterator[Any]:
+        while self.next_s <= now_s:
+            key = heapq.heappop(self._heap)[2]
+            del self._due_s[key]
+            yield key

@@ -1,0 +1,54 @@
+"""Device names, and the MQTT topics that carry a fleet's messages."""
+
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from ..foundation import FedlingError
+from .frames import GONE
+from .node import Address, Publish
+
+MAX_NAME_CHARACTERS = 64
+
+
+def is_valid_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()
+
+
+def check_name(name: str) -> None:
+    if not is_valid_name(name):
+        raise FedlingError(
+            f"{name[:80]!r} cannot name a device. Use 1 to {MAX_NAME_CHARACTERS} printable characters."
+        )
+
+
+def topic_level(name: str) -> str:
+    """A name as one topic level: percent-encoding keeps `/`, `+` and `#` plain text."""
+    return quote(name, safe="")
+
+
+@dataclass(frozen=True)
+class Topics:
+    prefix: str = "fedling"
+
+    @property
+    def announcement(self) -> str:
+        return f"{self.prefix}/run"
+
+    def up(self, name: str) -> str:
+        return f"{self.prefix}/u/{topic_level(name)}"
+
+    def down(self, name: str) -> str:
+        return f"{self.prefix}/d/{topic_level(name)}"
+
+    def sender(self, topic: str) -> str | None:
+        """The device whose up topic this is, if it is one."""
+        name = unquote(topic.rpartition("/")[2])
+        return name if is_valid_name(name) and self.up(name) == topic else None
+
+    # Client ids come from keys, so two nodes that claim one name cannot evict each other for ever.
+    def device_address(self, name: str, public_key: bytes) -> Address:
+        will = Publish(self.up(name), GONE)
+        return Address(f"device{public_key[:8].hex()}", (self.announcement, self.down(name)), will)
+
+    def coordinator_address(self, epoch: bytes) -> Address:
+        return Address(f"server{epoch.hex()}", (self.announcement, f"{self.prefix}/u/+"))

@@ -1,0 +1,45 @@
+"""The sizes of whole MQTT 3.1.1 packets at QoS 1, as they cross a device's link."""
+
+import msgspec
+
+from .node import Address
+
+_ACK_BYTES = 4  # PUBACK and CONNACK
+
+
+def _packet_bytes(body_bytes: int) -> int:
+    length_bytes = max(1, -(-body_bytes.bit_length() // 7))
+    return 1 + length_bytes + body_bytes
+
+
+def _text_bytes(text: str) -> int:
+    return 2 + len(text.encode())
+
+
+def publish_bytes(topic: str, payload_bytes: int) -> int:
+    return _packet_bytes(_text_bytes(topic) + 2 + payload_bytes)
+
+
+class Traffic(msgspec.Struct):
+    up: int = 0
+    down: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.up + self.down
+
+    def count_up(self, topic: str, payload_bytes: int) -> None:
+        self.up += publish_bytes(topic, payload_bytes)
+        self.down += _ACK_BYTES
+
+    def count_down(self, topic: str, payload_bytes: int) -> None:
+        self.down += publish_bytes(topic, payload_bytes)
+        self.up += _ACK_BYTES
+
+    def count_connection(self, address: Address) -> None:
+        """CONNECT and SUBSCRIBE, and their answers."""
+        will = address.will
+        will_bytes = _text_bytes(will.topic) + 2 + len(will.payload) if will else 0
+        self.up += _packet_bytes(10 + _text_bytes(address.client_id) + will_bytes)
+        self.up += _packet_bytes(2 + sum(_text_bytes(topic) + 1 for topic in address.subscriptions))
+        self.down += _ACK_BYTES + _packet_bytes(2 + len(address.subscriptions))
