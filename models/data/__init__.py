@@ -1,0 +1,28 @@
+"""The user's data: .npz, .csv and .txt files, read alike on every device."""
+
+from .errors import DataError
+from .holdout import split_holdout
+from .partition import Source, device_sources
+from .reader import read_examples
+from .scaling import Scaling, feature_moments, moments_size, scaling_from
+from .settings import DataSettings, Schema
+from .source import DataSource
+from .survey import Shapes, peek, resolve_schema
+
+__all__ = [
+    "DataError",
+    "DataSettings",
+    "DataSource",
+    "Scaling",
+    "Schema",
+    "Shapes",
+    "Source",
+    "device_sources",
+    "feature_moments",
+    "moments_size",
+    "peek",
+    "read_examples",
+    "resolve_schema",
+    "scaling_from",
+    "split_holdout",
+]
