@@ -1,0 +1,126 @@
+"""The files that a run leaves: the trained model for Keras, and for TFLite in float32 and int8."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ...foundation import FedlingError
+from ..examples import Examples
+from ..inference import TfliteModel
+from .exporter import agrees, prepared, probe
+from .expression import Node
+from .interface import Interface, describe
+from .reference import keras_outputs, metric_values
+from .refusals import keras_errors
+from .tflite_file import full_int8, int8_weights, named_file
+from .tracing import Tracer
+
+Scaling = Sequence[tuple[np.ndarray, np.ndarray] | None]
+Shapes = Sequence[tuple[int, ...]] | None
+
+_CALIBRATION_ROWS = 256
+_MEASURED_AT_ONCE = 256
+
+
+def finish(
+    model: Any,
+    input_shapes: Shapes,
+    weights: np.ndarray,
+    scaling: Scaling | None,
+    calibration: Examples | None,
+) -> dict[str, bytes]:
+    interface = prepared(model, input_shapes)
+    tracer = Tracer(model, interface)
+    _assign(tracer.held_variables(), weights)
+    inputs = interface.signature.inputs
+    scaling = scaling or [None] * len(inputs)
+
+    def standardized(x: list[Node]) -> list[Node]:
+        return [n if s is None else (n - s[0]) * (1 / s[1]) for n, s in zip(x, scaling, strict=True)]
+
+    graph = tracer.inference(standardized)
+    targets = dict(zip(interface.supervised, interface.signature.targets, strict=True))
+    outputs = [targets[n].name if n in targets else f"output_{n + 1}" for n in range(len(graph.outputs))]
+    tflite = named_file(graph, tracer.constants.contents(), [spec.name for spec in inputs], outputs)
+    _check(model, interface, scaling, tflite)
+    int8 = int8_weights(tflite)
+    if calibration is not None and len(calibration):
+        rows = np.random.default_rng(0).permutation(len(calibration))[:_CALIBRATION_ROWS]
+        int8 = full_int8(tflite, calibration.take(rows).x) or int8
+    if any(s is not None for s in scaling):
+        model = _with_scaling(model, interface, scaling)
+    with tempfile.TemporaryDirectory() as folder, keras_errors(f"Keras cannot save {model.name!r}"):
+        model.save(path := Path(folder, "model.keras"))
+        return {"model.keras": path.read_bytes(), "model.tflite": tflite, "model.int8.tflite": int8}
+
+
+def _assign(variables: Sequence[Any], weights: np.ndarray) -> None:
+    ends = np.cumsum([int(np.prod(variable.shape)) for variable in variables])
+    if ends[-1] != len(weights):
+        raise FedlingError(
+            f"The model now has {ends[-1]} weights to train, but the run has {len(weights)}. "
+            "Put back the model that the run began with."
+        )
+    for variable, values in zip(variables, np.split(weights, ends[:-1]), strict=True):
+        variable.assign(values.reshape(variable.shape))
+
+
+def _check(model: Any, interface: Interface, scaling: Scaling, tflite: bytes) -> None:
+    rng, runner = np.random.default_rng(0), TfliteModel(tflite)
+    for _ in range(3):  # rounding may tip a comparison on one batch
+        x = probe(model, interface, 4, rng).x
+        raw = [
+            v if s is None else (v * s[1] + s[0]).astype(np.float32) for v, s in zip(x, scaling, strict=True)
+        ]
+        seen = [v if s is None else (v - s[0]) / s[1] for v, s in zip(raw, scaling, strict=True)]
+        expected = [keras_outputs(model, interface, [v[row : row + 1] for v in seen]) for row in range(2)]
+        found = runner.predict(*(v[:2] for v in raw))
+        if all(agrees(ours, np.concatenate(theirs)) for ours, *theirs in zip(found, *expected, strict=True)):
+            return
+    raise FedlingError(
+        f"The TFLite file of {model.name!r} does not give Keras's outputs, so it was not written."
+    )
+
+
+def _with_scaling(model: Any, interface: Interface, scaling: Scaling) -> Any:
+    """The model behind Rescaling layers, compiled as it was."""
+    specs, dtypes = interface.signature.inputs, keras.tree.flatten(interface.input_dtypes)
+    inputs = [keras.Input(s.shape, dtype=dtype, name=s.name) for s, dtype in zip(specs, dtypes, strict=True)]
+    scaled = []
+    for x, pair in zip(inputs, scaling, strict=True):
+        if pair is not None:
+            mean, deviation = (np.asarray(values, np.float64) for values in pair)
+            x = keras.layers.Rescaling(1.0, (-mean).tolist())(x)
+            x = keras.layers.Rescaling((1 / deviation).tolist())(x)
+        scaled.append(x)
+    outputs = model(keras.tree.pack_sequence_as(interface.input_dtypes, scaled))
+    names = getattr(model, "output_names", None)
+    if names and not isinstance(outputs, dict):  # compile() may refer to the outputs by name
+        named = [
+            keras.layers.Identity(name=n)(y) for n, y in zip(names, keras.tree.flatten(outputs), strict=True)
+        ]
+        outputs = keras.tree.pack_sequence_as(outputs, named)
+    whole = keras.Model(keras.tree.pack_sequence_as(interface.input_dtypes, inputs), outputs)
+    settings = model._compile_config.config
+    optimizer = model.optimizer and type(model.optimizer).from_config(model.optimizer.get_config())
+    whole.compile(**settings | {"optimizer": optimizer})
+    return whole
+
+
+def measure(model: Any, input_shapes: Shapes, tflite: bytes, examples: Examples) -> dict[str, float]:
+    interface, runner = describe(model, input_shapes), TfliteModel(tflite)
+    loss_sum = 0.0
+    for start in range(0, len(examples), _MEASURED_AT_ONCE):
+        batch = examples.take(slice(start, start + _MEASURED_AT_ONCE))
+        x, y, weight = interface.pack(batch)
+        outputs = list(map(tf.constant, runner.predict(*batch.x)))
+        y_pred = keras.tree.pack_sequence_as(interface.output_dtypes, outputs)
+        if model._compile_loss is not None:
+            loss_sum += float(model._compile_loss(y, y_pred, weight)) * len(batch)
+        model.compute_metrics(x, y, y_pred, weight)
+    return metric_values(model) | {"loss": loss_sum / max(len(examples), 1)}

@@ -1,0 +1,146 @@
+"""Comparisons, activations and losses, written in the primitives."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .arrays import iota, reduce, scatter, take
+from .expression import (
+    Node,
+    binary,
+    broadcast,
+    common_shape,
+    constant,
+    known_finite,
+    make,
+    reshape,
+    unary,
+    uniform_value,
+)
+
+
+def with_slope(value: Node, x: Node, slope: Node) -> Node:
+    """`value`, whose derivative in `x` is given rather than derived from its parts."""
+    return make("slope", [unary("stop", value), x, unary("stop", slope)], value.shape) if x.learns else value
+
+
+# Comparisons and selections are arithmetic wherever no infinity can turn 0 * x into NaN. XNNPACK runs
+# arithmetic; each GREATER or SELECT would split its graph and run several times slower.
+
+
+def greater(left: Any, right: Any) -> Node:
+    a, b = unary("stop", constant(left)), unary("stop", constant(right))
+    if a.finite and b.finite and (a.value is None or b.value is None):
+        return unary("step", unary("relu", a - b))
+    return binary("greater", a, b)
+
+
+def equal(left: Any, right: Any) -> Node:
+    a, b = unary("stop", constant(left)), unary("stop", constant(right))
+    if a.finite and b.finite and (a.value is None or b.value is None):
+        return negation(unary("step", unary("abs", a - b)))
+    return binary("equal", a, b)
+
+
+def negation(truth: Node) -> Node:
+    if truth.op == "sub" and uniform_value(truth.inputs[0]) == 1 and truth.inputs[1].shape == truth.shape:
+        return truth.inputs[1]
+    result = 1 - truth
+    result.low = max(result.low, 0.0)
+    return result
+
+
+def select(truth: Node, if_true: Any, if_false: Any) -> Node:
+    a, b = constant(if_true), constant(if_false)
+    shape = common_shape(truth.shape, a.shape, b.shape)
+    if (known := uniform_value(truth)) is not None:
+        return broadcast(a if known else b, shape)
+    if a.finite and b.finite:
+        return a * truth + b * negation(truth)
+    return make("select", [truth, a, b], shape)
+
+
+def divide_no_nan(a: Node, b: Node) -> Node:
+    if b.low > 0:
+        return a / b
+    is_zero = equal(b, 0)
+    divisor = b + is_zero
+    result = select(is_zero, 0, known_finite(a / divisor, a, b))
+    return known_finite(result, a, b)
+
+
+def truncate(x: Node) -> Node:
+    x = unary("stop", x)
+    return x if x.whole else unary("floor", unary("abs", x)) * sign(x)
+
+
+def sign(x: Node) -> Node:
+    return greater(x, 0) - greater(0, x)
+
+
+def softmax(x: Node) -> Node:
+    return make("softmax", [x], x.shape)
+
+
+def log_softmax(x: Node) -> Node:
+    shifted = x - unary("stop", reduce("max", x, [-1]))
+    exponentials = known_finite(unary("exp", shifted), x)
+    total = reduce("sum", exponentials, [-1])
+    total.low = max(total.low, 1.0)
+    return shifted - known_finite(unary("log", total), x)
+
+
+def sparse_crossentropy(logits: Node, labels: Node) -> Node:
+    """Of (rows, classes) logits. One softmax serves both the loss and its gradient."""
+    rows, classes = logits.shape
+    z, labels = unary("stop", logits), reshape(labels, (rows, 1))
+    p = softmax(z)
+    # The largest probability is at least 1 / classes, so its logarithm is safe when the label's is not.
+    log_total = reduce("max", z, [1]) - known_finite(unary("log", reduce("max", p, [1])), z)
+    chosen = reshape(take(reshape(z, (rows, classes, 1)), labels), (rows, 1))
+    if classes <= 64:
+        hot = equal(labels, iota(classes))
+    else:
+        hot = reshape(scatter(broadcast(constant(1.0), (rows, 1, 1)), labels, classes), logits.shape)
+    return reshape(with_slope(log_total - chosen, logits, p - hot), (rows,))
+
+
+def log1p(x: Node) -> Node:
+    """Kahan's correction puts back what rounding 1 + x loses."""
+    u = 1 + x
+    return with_slope(unary("log", u) - divide_no_nan((u - 1) - x, u), x, 1 / u)
+
+
+def softplus(x: Node) -> Node:
+    value = unary("relu", x) + log1p(unary("exp", -unary("abs", x)))
+    return with_slope(known_finite(value, x), x, unary("logistic", x))
+
+
+def elu(x: Node, alpha: float = 1.0) -> Node:
+    below = known_finite(unary("exp", binary("minimum", x, 0.0)), x)
+    positive = greater(x, 0)
+    return with_slope(unary("relu", x) + (below - 1) * alpha, x, select(positive, 1.0, below * alpha))
+
+
+def leaky_relu(x: Node, alpha: float) -> Node:
+    return x * (greater(x, 0) * (1 - alpha) + alpha)
+
+
+def relu6(x: Node) -> Node:
+    value = binary("minimum", unary("relu", x), 6.0)
+    return with_slope(value, x, greater(value * (6 - value), 0))
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    result = constant(coefficients[0])
+    for coefficient in coefficients[1:]:
+        result = result * x + coefficient
+    return result
+
+
+def erf(x: Node) -> Node:
+    """Abramowitz and Stegun 7.1.26, good to 1.5e-7. The slope is exact."""
+    t = 1 / (unary("abs", x) * 0.3275911 + 1)
+    bell = known_finite(unary("exp", -(x * x)), x)
+    tail = _polynomial(t, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)) * bell
+    return with_slope((1 - tail) * sign(x), x, bell * (2 / math.sqrt(math.pi)))

@@ -1,0 +1,123 @@
+"""Where a model comes from: a .keras file, a Python function or the zoo."""
+
+import importlib.util
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from ...foundation import FedlingError, did_you_mean
+from ..zoo import ZOO
+from .refusals import keras_errors
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    source: str  # the path of a .keras file, "file.py:function", or a zoo name
+    size: float = 1.0  # of a zoo model: scales its layers' widths
+    input_shapes: tuple[tuple[int, ...], ...] | None = None  # where the model leaves them open
+    outputs: int | None = None  # of a zoo model: classes, values or tokens
+    seed: int = 0
+    custom_objects: str | None = None  # a .py file that defines a .keras file's custom layers
+
+    @property
+    def kind(self) -> Literal["zoo", "file", "function"]:
+        if self.source in ZOO:
+            return "zoo"
+        if self.source.endswith(".keras"):
+            return "file"
+        if self.source.rpartition(":")[0].endswith(".py"):
+            return "function"
+        if self.source.endswith(".py"):
+            hint = f'Name the function that returns the model, as in "{Path(self.source).name}:build".'
+        elif Path(self.source).suffix:
+            hint = 'Save the model with model.save("model.keras").'
+        else:
+            hint = did_you_mean(Path(self.source).name, ZOO)
+        raise FedlingError(f'{self.source}: not a .keras file, a "file.py:function" or a zoo model. {hint}')
+
+
+def build_model(source: ModelSource) -> Any:
+    import keras
+
+    keras.backend.clear_session(free_memory=False)  # so that automatic layer names repeat
+    keras.utils.set_random_seed(source.seed % 2**32)
+    if source.kind == "zoo":
+        return ZOO[source.source].build(source.size, source.input_shapes, source.outputs)
+    if source.kind == "file":
+        return _load(Path(source.source), source.custom_objects)
+    path, _, name = source.source.rpartition(":")
+    module = _run(Path(path))
+    if not callable(function := getattr(module, name, None)):
+        own = [n for n, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise FedlingError(f"{path}: there is no function {name!r}. {did_you_mean(name, own) if own else ''}")
+    with keras_errors(f"{path}: {name}() failed"), _importing_beside(Path(path)):
+        model = function()
+    if not isinstance(model, keras.Model):
+        raise FedlingError(
+            f"{path}: {name}() must return a compiled keras.Model, not {type(model).__name__}."
+        )
+    return model
+
+
+def _load(path: Path, custom_objects: str | None) -> Any:
+    import keras
+
+    if not path.is_file():
+        raise FedlingError(f'{path}: no such model file. Write it with model.save("{path.name}").')
+    if not zipfile.is_zipfile(path):
+        raise FedlingError(f"{path}: not a Keras 3 file, or cut short. Save it again with model.save().")
+    names = vars(_run(Path(custom_objects))) if custom_objects else {}
+    known = {name: value for name, value in names.items() if callable(value) and not name.startswith("_")}
+    try:
+        with keras_errors(f"{path}: Keras cannot load it"):
+            return keras.saving.load_model(path, custom_objects=known)
+    except FedlingError as error:
+        cause = str(error.__cause__)
+        if "Could not locate" in cause:
+            missing = cause[cause.rindex("Could not locate") :].split(".")[0]
+            raise FedlingError(
+                f"{path}: {missing}. Name the .py file that defines it as `custom_objects`, or build the "
+                'model in a "file.py:function" source.'
+            ) from error
+        if "lambda" in cause.lower() and "safe_mode" in cause:
+            raise FedlingError(
+                f"{path}: it holds a Lambda layer's Python code, which is not loaded from files. Build the "
+                'model in a "file.py:function" source instead.'
+            ) from error
+        raise
+
+
+def _run(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise FedlingError(f"{path}: no such file.")
+    spec = importlib.util.spec_from_loader(f"fedling_user_{path.stem}", None, origin=str(path))
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module.__file__ = str(path)
+    # Compiled from the text each time: a .pyc would miss an edit made within the same second.
+    with keras_errors(f"{path}: cannot be imported"), _importing_beside(path):
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+@contextmanager
+def _importing_beside(path: Path) -> Iterator[None]:
+    """Let the file import its neighbours, and forget them afterwards, so that their edits are seen."""
+    folder, before = str(path.parent), set(sys.modules)
+    sys.path.insert(0, folder)
+    wrote, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = wrote
+        sys.path.remove(folder)
+        for name in set(sys.modules) - before:
+            file = getattr(sys.modules[name], "__file__", None) or ""
+            if file.startswith(str(path.parent / name.partition(".")[0])):
+                del sys.modules[name]

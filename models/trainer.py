@@ -1,0 +1,217 @@
+"""Trains, evaluates and runs a bundle on the stock TFLite interpreter."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..foundation import FedlingError, Refusal
+from .bundle import Bundle
+from .examples import Examples
+from .flatbuffer import Flatbuffer
+from .graph import with_rows
+from .interpreter import open_interpreter
+
+# An interpreter serves one graph at one number of rows. Opening one takes milliseconds and each holds
+# its own activations, so only the most recently used are kept.
+_OPEN_INTERPRETERS = 3
+
+
+@dataclass(frozen=True)
+class Fit:
+    weights: np.ndarray
+    loss_sum: float  # over steps, of the batch's loss times its rows
+    rows: int
+    steps: int
+
+
+class _Session:
+    """One graph at one number of rows. `inputs[i]()` is a view of the interpreter's own buffer."""
+
+    def __init__(self, bundle: Bundle, name: str, file: Flatbuffer, rows: int) -> None:
+        graph = bundle.graphs[name]
+        try:
+            self._interpreter = open_interpreter(file.for_rows(rows))
+        except (ValueError, RuntimeError) as error:
+            raise Refusal(f"the interpreter rejects the bundle's {name} graph: {error}") from error
+        self.rows = rows
+        self.inputs = [self._interpreter.tensor(tensor) for tensor in graph.inputs]
+        self.outputs = [self._interpreter.tensor(tensor) for tensor in graph.outputs]
+        self._noise = [(draw.kind, with_rows(draw.shape, rows)) for draw in bundle.noise.get(name, ())]
+
+    def write(self, arrays: Sequence[np.ndarray], start: int = 0) -> None:
+        for slot, array in enumerate(arrays, start):
+            self.inputs[slot]()[...] = array
+
+    def draw(self, rng: np.random.Generator) -> list[np.ndarray]:
+        return [
+            rng.random(shape, np.float32) if kind == "uniform" else rng.standard_normal(shape, np.float32)
+            for kind, shape in self._noise
+        ]
+
+    def run(self) -> None:
+        try:
+            self._interpreter.invoke()
+        except RuntimeError as error:
+            raise FedlingError(
+                f"The model cannot run on this data; are all class numbers and ids in range? ({error})"
+            ) from error
+
+
+class Trainer:
+    """Holds nothing between calls that affects a result. Use it from one thread at a time."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self._trainable = sum(tensor.trainable for tensor in bundle.tensors)
+        self._files: dict[str, Flatbuffer] = {}
+        self._sessions: dict[tuple[str, int], _Session] = {}
+
+    def fit(
+        self,
+        weights: np.ndarray,
+        examples: Examples,
+        batches: Iterable[np.ndarray],
+        learning_rate: float,
+        *,
+        proximal: float = 0.0,
+        rng: np.random.Generator,
+    ) -> Fit:
+        """One step of plain SGD for each batch of row numbers. `proximal` is FedProx's mu."""
+        start = self.bundle.split(np.asarray(weights, np.float32))
+        result = np.array(weights, np.float32)
+        parts = self.bundle.split(result)
+        columns = self._columns(examples)
+        pull, scale = np.float32(learning_rate * proximal), np.array(learning_rate, np.float32)
+        session, loss_sum, rows, steps = None, 0.0, 0, 0
+
+        def collect() -> None:
+            for part, held in zip(parts, session.inputs if session else (), strict=False):
+                part[...] = held()
+
+        # Between steps the weights stay in the interpreter's input buffers and are updated in place.
+        with np.errstate(all="ignore"):  # a diverged model is returned as it is, for the caller to judge
+            for batch in batches:
+                if session is None or session.rows != len(batch):
+                    collect()
+                    session = self._session("train", len(batch))
+                    session.write(parts)
+                session.write([*(column[batch] for column in columns), *session.draw(rng), scale], len(parts))
+                session.run()
+                self._descend(session, start, pull)
+                loss_sum += float(session.outputs[-1]()[0]) * len(batch)
+                rows += len(batch)
+                steps += 1
+        collect()
+        return Fit(result, loss_sum, rows, steps)
+
+    def _descend(self, session: _Session, start: list[np.ndarray], pull: np.float32) -> None:
+        for slot, anchor in enumerate(start):
+            tensor, output = session.inputs[slot](), session.outputs[slot]()
+            if slot >= self._trainable:
+                tensor[...] = output
+                continue
+            if pull:
+                tensor -= pull * (tensor - anchor)
+            tensor -= output
+        if "constrain" in self.bundle.graphs:
+            constrain = self._session("constrain", 1)
+            constrain.write([held() for held in session.inputs[: self._trainable]])
+            constrain.run()
+            session.write([output() for output in constrain.outputs])
+
+    def gradients(
+        self, weights: np.ndarray, batch: Examples, rng: np.random.Generator
+    ) -> tuple[np.ndarray, float]:
+        """The flat gradient of the trainable tensors, and the loss."""
+        session = self._session("train", len(batch))
+        session.write([*self.bundle.split(weights), *self._columns(batch), *session.draw(rng), np.ones(())])
+        session.run()
+        gradient = np.concatenate([output().ravel() for output in session.outputs[: self._trainable]])
+        return gradient, float(session.outputs[-1]()[0])
+
+    def evaluate(
+        self, weights: np.ndarray, examples: Examples, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """The state of Keras's metrics after these rows. The states of several devices add up."""
+        sums = np.zeros(self.bundle.sums_size, np.float64)
+        for session in self._sweep("evaluate", weights, self._columns(examples), rng):
+            sums += session.outputs[0]()
+        return sums
+
+    def metrics(self, sums: np.ndarray) -> dict[str, float]:
+        """Values by Keras's names. A metric with a value for each class gives their mean."""
+        session = self._session("metrics", 1)
+        with np.errstate(all="ignore"):
+            session.write([sums])
+            session.run()
+            values = [float(output().mean()) for output in session.outputs]
+        return dict(zip(self.bundle.metric_names, values, strict=True))
+
+    def predict(
+        self, weights: np.ndarray, x: tuple[np.ndarray, ...], rng: np.random.Generator | None = None
+    ) -> tuple[np.ndarray, ...]:
+        """`rng` matters only to a model that draws random numbers outside training."""
+        _check_shapes(x, [spec.shape for spec in self.bundle.signature.inputs])
+        graph = self.bundle.graphs["predict"]
+        pieces = [[np.empty(with_rows(graph.shape(tensor), 0), np.float32)] for tensor in graph.outputs]
+        for session in self._sweep("predict", weights, x, rng):
+            for slot, piece in enumerate(pieces):
+                piece.append(session.outputs[slot]().copy())
+        return tuple(np.concatenate(piece) for piece in pieces)
+
+    def _sweep(
+        self, name: str, weights: np.ndarray, columns: Sequence[np.ndarray], rng: np.random.Generator | None
+    ) -> Iterator[_Session]:
+        """Run a graph over all rows, in order, yielding after each batch."""
+        parts, session = self.bundle.split(weights), None
+        rng = rng or np.random.default_rng(0)
+        for start in range(0, len(columns[0]), self.bundle.batch_size):
+            batch = [column[start : start + self.bundle.batch_size] for column in columns]
+            if session is None or session.rows != len(batch[0]):
+                session = self._session(name, len(batch[0]))
+                session.write(parts)
+            session.write([*batch, *session.draw(rng)], len(parts))
+            session.run()
+            yield session
+
+    def _columns(self, examples: Examples) -> list[np.ndarray]:
+        """The arrays that a graph takes after the weights."""
+        signature, shape = self.bundle.signature, self.bundle.sample_weight_shape
+        columns = [*examples.x, *examples.y]
+        _check_shapes(columns, [spec.shape for spec in (*signature.inputs, *signature.targets)])
+        weight = examples.sample_weight
+        if shape is None:
+            if weight is not None:
+                raise FedlingError("This model's loss takes no sample weights. Leave them out of the data.")
+            return columns
+        if weight is None:
+            weight = np.ones(len(examples), np.float32)
+        if weight.shape not in ((len(examples),), (len(examples), *shape)):
+            raise FedlingError(
+                f"Sample weights of shape {weight.shape} do not fit: give one for each row"
+                + (f", or {shape} for each row." if shape else ".")
+            )
+        return [*columns, weight.reshape(weight.shape + (1,) * (1 + len(shape) - weight.ndim))]
+
+    def _session(self, name: str, rows: int) -> _Session:
+        if not 1 <= rows <= self.bundle.batch_size:
+            raise ValueError(f"a batch has 1 to {self.bundle.batch_size} rows, not {rows}")
+        session = self._sessions.pop((name, rows), None)
+        if session is None:
+            self._make_room()
+            if name not in self._files:
+                self._files[name] = Flatbuffer(self.bundle.graphs[name], self.bundle.constants)
+            session = _Session(self.bundle, name, self._files[name], rows)
+        self._sessions[name, rows] = session
+        return session
+
+    def _make_room(self) -> None:
+        if len(self._sessions) >= _OPEN_INTERPRETERS:
+            del self._sessions[next(iter(self._sessions))]
+
+
+def _check_shapes(arrays: Sequence[np.ndarray], shapes: list[tuple[int, ...]]) -> None:
+    if [array.shape[1:] for array in arrays] != shapes or len({len(array) for array in arrays}) != 1:
+        found = [array.shape for array in arrays]
+        raise FedlingError(f"The model takes equally many rows of shapes {shapes}, not arrays of {found}.")
