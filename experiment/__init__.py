@@ -1,0 +1,22 @@
+"""The task file, the run folder and the report."""
+
+from .finishing import finish_run
+from .preparation import Prepared, export, prepare
+from .run_folder import RoundRecord, RunFolder, Summary
+from .starter import init
+from .task import Task
+from .task_file import TaskLike, load_task
+
+__all__ = [
+    "Prepared",
+    "RoundRecord",
+    "RunFolder",
+    "Summary",
+    "Task",
+    "TaskLike",
+    "export",
+    "finish_run",
+    "init",
+    "load_task",
+    "prepare",
+]

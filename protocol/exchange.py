@@ -37,6 +37,9 @@ class Exchange:
     def wake_at_s(self) -> float:
         return min(self.closes_at_s, self._nudges.next_s)
 
+    def timed_out(self, now_s: float) -> bool:
+        return now_s >= self._deadline_at_s
+
     def invite(self, name: str, now_s: float) -> bool:
         """Note an invitation, unless the node has had too many."""
         if self.awaited[name] == MAX_INVITATIONS:

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Meta
 
 from ..foundation import Refusal, unpack
-from .identity import Keys, verify
-from .messages import Message
+from .identity import Keys, seal, verify
+from .messages import Announce, Message
 
 VERSION = 1
 CHUNK_BYTES = 32 * 1024
@@ -59,6 +59,11 @@ def context(topic: str, epoch: bytes = b"", session: bytes = b"") -> bytes:
     return msgspec.msgpack.encode(("fedling", VERSION, topic, epoch, session))
 
 
+def seal_context(topic: str, epoch: bytes, exchange: int) -> bytes:
+    """What a sealed result is bound to, so that no other device can pass it off as its own."""
+    return msgspec.msgpack.encode(("fedling result", VERSION, topic, epoch, exchange))
+
+
 def chunk_hash(content: bytes | memoryview) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
@@ -94,3 +99,13 @@ def parse(frame: bytes) -> Signed | Chunk | Want | Gone:
     if frame == GONE:
         return Gone()
     raise Refusal(f"its frame kind {frame[1]} is unknown")
+
+
+def parse_announcement(topic: str, frame: bytes) -> Announce:
+    """An announcement that is signed by the key that it names."""
+    signed = parse(frame)
+    if not isinstance(signed, Signed) or not isinstance(signed.message, Announce):
+        raise Refusal("it is no announcement")
+    signed.verify(signed.message.verifying_key, context(topic))
+    seal(b"", signed.message.sealing_key, b"")  # refuses a key that nothing can be sealed to
+    return signed.message

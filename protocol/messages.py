@@ -18,7 +18,7 @@ class _Message(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
-class Announce(_Message, tag=0):
+class Announce(_Message, frozen=True, tag=0):
     """Coordinator to all, retained: who runs this fleet."""
 
     run: Nonce  # the same across restarts
@@ -30,7 +30,7 @@ class Announce(_Message, tag=0):
     finished: bool
 
 
-class Status(_Message, tag=1):
+class Status(_Message, frozen=True, tag=1):
     """Device to coordinator: on connecting, when nudged, and as a heartbeat."""
 
     verifying_key: Key
@@ -43,13 +43,13 @@ class Status(_Message, tag=1):
     asked: bool  # it answers a nudge or an invitation that it could not use, and needs no welcome
 
 
-class Welcome(_Message, tag=2):
+class Welcome(_Message, frozen=True, tag=2):
     """Coordinator to device: the status with this counter arrived."""
 
     counter: Count
 
 
-class Invite(_Message, tag=3):
+class Invite(_Message, frozen=True, tag=3):
     """Coordinator to device: do this work on this model. Its parts are the patch, then missing assets."""
 
     exchange: Count
@@ -60,24 +60,24 @@ class Invite(_Message, tag=3):
     order: bytes
 
 
-class Reply(_Message, tag=4):
+class Reply(_Message, frozen=True, tag=4):
     """Device to coordinator. Its one part is the sealed result."""
 
     exchange: Count
 
 
-class Decline(_Message, tag=5):
+class Decline(_Message, frozen=True, tag=5):
     exchange: Count
     reason: Reason
 
 
-class Nudge(_Message, tag=6):
+class Nudge(_Message, frozen=True, tag=6):
     """Coordinator to device: repeat your answer to this exchange, or send your status."""
 
     exchange: Count
 
 
-class Dismiss(_Message, tag=7):
+class Dismiss(_Message, frozen=True, tag=7):
     """Coordinator to device: you cannot take part."""
 
     reason: Reason

@@ -96,6 +96,7 @@ class MqttDriver:
             self._stopped = True
             self._jobs.put(None)
             for link in self._links:
+                link.node.stop()
                 self._close(link)  # with no DISCONNECT packet, so that the broker sends the will
             worker.join(FLUSH_S)
             for closable in (self._selector, self._bell, self._ringer):
@@ -238,7 +239,7 @@ class MqttDriver:
         self._events.append((link, Connected()))
 
     def _on_message(self, _client: paho.Client, link: _Link, message: paho.MQTTMessage) -> None:
-        self._events.append((link, Received(message.topic, message.payload, bool(message.retain))))
+        self._events.append((link, Received(message.topic, bytes(message.payload), bool(message.retain))))
 
     def _on_publish(self, _client: paho.Client, link: _Link, *_details: Any) -> None:
         link.unacknowledged -= 1

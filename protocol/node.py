@@ -71,6 +71,9 @@ class Node(Protocol):
 
     def handle(self, event: Event, now_s: float) -> list[Action]: ...
 
+    def stop(self) -> None:
+        """The driver is ending: have a running job return soon, if it can."""
+
 
 class Alarms:
     """The earliest wake-up of each of many keys, in time order."""

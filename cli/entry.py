@@ -1,0 +1,56 @@
+"""Where every command starts and ends: logging, signals, and errors without tracebacks."""
+
+import logging
+import os
+import signal
+import sys
+
+import click
+
+from .commands import fedling
+
+_EXTRAS = {"amqtt", "jinja2", "keras", "matplotlib", "platformdirs", "prompt_toolkit", "rich", "tensorflow"}
+
+
+class _Stderr(logging.Handler):
+    """Looks up the stream for each line, since the progress display swaps it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    # Fedling's numpy work is element-wise, so a pool of BLAS threads would only cost start-up and memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logger = logging.getLogger("fedling")
+    logger.addHandler(_Stderr())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, _stop)
+    try:
+        fedling()
+    except Exception as error:
+        if (message := _explanation(error)) is None:
+            raise
+        click.echo(f"Error: {message}", err=True)
+        sys.exit(1)
+
+
+def _stop(number: int, _frame: object) -> None:
+    signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+    os.write(2, b"\nStopped.\n")
+    sys.exit(128 + number)
+
+
+def _explanation(error: Exception) -> str | None:
+    """What to tell the user, unless the error is Fedling's own fault."""
+    from ..foundation import FedlingError
+
+    if isinstance(error, FedlingError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS:
+        return f"This command needs {error.name}, which a device's install leaves out. Run: pip install '.[coordinator]'"
+    return None

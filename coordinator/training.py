@@ -1,0 +1,208 @@
+"""The run as one federated computation: scale the features, then train, commit and evaluate, round by round."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from ..experiment.assets import Assets, Reading
+from ..experiment.preparation import Prepared
+from ..experiment.run_folder import Checkpoint, RoundRecord, RunFolder
+from ..federated import (
+    Accumulator,
+    Aggregate,
+    ClientWork,
+    Collect,
+    Evaluate,
+    FeatureMoments,
+    LearningProcess,
+    Order,
+    Setting,
+    federated_broadcast,
+    federated_map,
+    federated_sum,
+    federated_value,
+    layout_of,
+)
+from ..models.data import scaling_from
+from ..protocol import Traffic
+from ..quantization import Pace
+
+MAX_DEFAULT_EVALUATIONS = 50
+
+# Told of each finished round. Returning True ends the run there.
+OnRound = Callable[[RoundRecord], bool | None]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One exchange that the computation waits for."""
+
+    round: int
+    collect: Collect
+    assets: Assets
+    everyone: bool
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What the run has cost since it began."""
+
+    bytes: Traffic
+    first_download_bytes: int
+    elapsed_s: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    accumulator: Accumulator
+    invited: int
+    accepted: list[str]
+    refused: dict[str, str]
+    spent: Spent
+
+
+class Training:
+    def __init__(
+        self,
+        prepared: Prepared,
+        process: LearningProcess,
+        folder: RunFolder | None,
+        fingerprint: dict[str, str],
+        on_round: OnRound | None = None,
+    ) -> None:
+        """Start or resume. Without a folder nothing is stored, which suits benchmarks."""
+        self.settings = prepared.task.training
+        self._prepared, self._process, self._folder, self._on_round = prepared, process, folder, on_round
+        self._participation = 1.0
+        self._everyone = False
+        self._outcome: Outcome | None = None
+
+        stored = folder.resume(fingerprint) if folder else None
+        self.checkpoint = stored or self._first_checkpoint(fingerprint)
+        self.assets = Assets(self.checkpoint.assets)
+        self._setting = self._setting_for(self.assets)
+        self.last_record = next(reversed(folder.history()), None) if folder else None
+        self._computation = self._run()
+
+    def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
+        """Both halves of a call's aggregator, for one attempt at it."""
+        if call.collect.work.makes_update:
+            self._participation = participation
+        aggregator, layout = call.collect.aggregator, self.assets.space.layout
+        order = Order(call.collect.work, aggregator.uplink(layout, self._pace()), self.settings.seed)  # pyright: ignore[reportArgumentType]
+        return order, aggregator.zero(call.collect.state, layout)
+
+    def advance(self, outcome: Outcome | None) -> Call | None:
+        """Run on to the next exchange, or to the end."""
+        self._outcome = outcome
+        aggregate: Aggregate | None = outcome.accumulator.report() if outcome else None
+        try:
+            collect = self._computation.send(aggregate)
+        except StopIteration:
+            return None
+        # An evaluation draws the next round's cohort, which needs that model in any case.
+        return Call(self.checkpoint.round + 1, collect, self.assets, self._everyone)
+
+    def commit(self, spent: Spent, **changes: object) -> None:
+        self.checkpoint = msgspec.structs.replace(self.checkpoint, **vars(spent), **changes)
+        if self._folder:
+            self._folder.commit(self.checkpoint)
+
+    async def _run(self) -> None:
+        if self._prepared.task.data.standardize and not self.checkpoint.scaled:
+            await self._standardize()
+        every = self.settings.evaluate_every or math.ceil(self.settings.rounds / MAX_DEFAULT_EVALUATIONS)
+        while self.checkpoint.round < self.settings.rounds:
+            await self._train_one_round()
+            if self.checkpoint.round % every == 0 or self.checkpoint.round == self.settings.rounds:
+                await self._evaluate()
+            if self._on_round and self.last_record and self._on_round(self.last_record):
+                break
+        if self.last_record is None or not self.last_record.metrics:
+            await self._evaluate()
+
+    async def _standardize(self) -> None:
+        moments = await self._sum(FeatureMoments(), everyone=True)
+        scaling = scaling_from(moments, self.assets.bundle.signature)
+        self.assets = self.assets.with_reading(Reading(self._prepared.schema, scaling))
+        assert self._outcome
+        self.commit(self._outcome.spent, assets=self.assets.blobs, scaled=True)
+
+    async def _train_one_round(self) -> None:
+        state, measurements = await self._process.next(self.checkpoint.state, self._setting)
+        outcome, number = self._outcome, self.checkpoint.round + 1
+        assert outcome
+        self._note(
+            RoundRecord(
+                round=number,
+                invited=outcome.invited,
+                updates=len(outcome.accepted),
+                refused=outcome.refused,
+                clipped=measurements.get("clipped", []),
+                train_loss=measurements.get("train_loss"),
+                **vars(outcome.spent),
+            )
+        )
+        self.commit(
+            outcome.spent,
+            round=number,
+            state=state,
+            updates=self.checkpoint.updates + len(outcome.accepted),
+            accepted_rounds=self.checkpoint.accepted_rounds | dict.fromkeys(outcome.accepted, number),
+        )
+
+    async def _evaluate(self) -> None:
+        """Measure the model that devices really hold: on the test file, or else on the devices."""
+        trainer, test, checkpoint = self.assets.trainer, self._prepared.test, self.checkpoint
+        if test is None:
+            sums = await self._sum(Evaluate(), everyone=checkpoint.round >= self.settings.rounds)
+        else:
+            sums = trainer.evaluate(checkpoint.state.model.weights, self.assets.reading.scaled(test))
+        record = self.last_record or RoundRecord(  # the history was deleted
+            round=checkpoint.round,
+            invited=0,
+            updates=0,
+            refused={},
+            clipped=[],
+            train_loss=None,
+            bytes=checkpoint.bytes,
+            first_download_bytes=checkpoint.first_download_bytes,
+            elapsed_s=checkpoint.elapsed_s,
+        )
+        self._note(msgspec.structs.replace(record, metrics=trainer.metrics(sums)))
+
+    async def _sum(self, work: ClientWork, *, everyone: bool) -> np.ndarray:
+        self._everyone = everyone
+        total = await federated_sum(
+            federated_map(work, federated_broadcast(federated_value(self.checkpoint.state.model)))
+        )
+        self._everyone = False
+        return total.value
+
+    def _note(self, record: RoundRecord) -> None:
+        self.last_record = record
+        if self._folder:
+            self._folder.record(record)
+
+    def _pace(self) -> Pace:
+        return Pace(self.checkpoint.round + 1, self.settings.rounds, self._participation)
+
+    def _setting_for(self, assets: Assets) -> Setting:
+        tensors = assets.bundle.tensors
+        nonnegative = np.repeat(
+            [tensor.nonnegative for tensor in tensors], [tensor.size for tensor in tensors]
+        )
+        return Setting(assets.space, np.flatnonzero(nonnegative), self._pace)
+
+    def _first_checkpoint(self, fingerprint: dict[str, str]) -> Checkpoint:
+        export = self._prepared.export
+        origin, weights = self._process.distributor.origin(
+            export.weights, layout_of(export.bundle), export.fresh, self.settings.seed
+        )
+        assets = Assets.of(export.bundle.to_bytes(), origin, Reading(self._prepared.schema))
+        state = self._process.initialize(weights, self._setting_for(assets))
+        return Checkpoint(run=os.urandom(8), fingerprint=fingerprint, assets=assets.blobs, state=state)

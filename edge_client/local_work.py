@@ -1,0 +1,147 @@
+"""Answering one invitation: patch the model, read the data, do the work and code the result."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..experiment.assets import Assets
+from ..federated import Client, Order
+from ..foundation import FedlingError, Refusal, digest
+from ..models.data import DataError, Source, split_holdout
+from ..protocol.messages import Invite
+from ..quantization import Model, apply_patch
+from .state import Holdings, StateFolder
+
+log = logging.getLogger(__name__)
+
+DIVERGED = "its training gave non-finite numbers. Lower learning_rate, or set standardize = true if features are large"
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+@dataclass(frozen=True)
+class OutOfStep:
+    """The invitation assumed a model or assets that this device does not hold."""
+
+
+class Shelf:
+    """Assets and models by digest, so that the virtual devices of one process hold each only once."""
+
+    def __init__(self) -> None:
+        self.assets = weakref.WeakValueDictionary[tuple[bytes, ...], Assets]()
+        self.models = weakref.WeakValueDictionary[bytes, Model]()
+
+
+class LocalWork:
+    def __init__(
+        self, name: str, data: Source, folder: StateFolder | None = None, shelf: Shelf | None = None
+    ) -> None:
+        self.name = name
+        self._data, self._folder, self._shelf = data, folder, shelf or Shelf()
+        blobs, self._holdings = folder.load() if folder else ((), Holdings())
+        self._assets = Assets(blobs)
+
+    @property
+    def held(self) -> tuple[tuple[bytes, ...], bytes]:
+        """The digests of the assets and of the model."""
+        model = self._holdings.model
+        return self._assets.digests, model.digest if model else b""
+
+    def answer(
+        self, run: bytes, invite: Invite, parts: tuple[bytes, ...], cancelled: Callable[[], bool]
+    ) -> bytes | Declined | OutOfStep:
+        try:
+            order = Order.from_bytes(invite.order)
+            if (
+                not parts
+                or not self._take_assets(parts[1:])
+                or not (model := self._patched(invite, parts[0]))
+            ):
+                return OutOfStep()
+            carried = self._holdings.carried.settle(run, invite.accepted_round)
+            self._holdings = Holdings(model, carried)
+            try:
+                return self._work(order, invite.round, model, cancelled)
+            finally:
+                if self._folder:
+                    self._folder.save(self._holdings)
+        except DataError as error:
+            log.error("%s", error)
+            return Declined(error.public)
+        except FedlingError as error:
+            log.error("%s", error)
+            return Declined("the model cannot run on its data; its log says why")
+        except Refusal as refusal:
+            log.error("Refused round %d: %s.", invite.round, refusal)
+            return Declined(f"it could not use the invitation, as {refusal}. Is its Fedling up to date?")
+
+    def _take_assets(self, sent: tuple[bytes, ...]) -> bool:
+        if not sent:
+            return bool(self._assets.blobs)
+        held = self._assets.blobs or (b"",) * 3
+        blobs = tuple(new or old for new, old in zip(sent, held, strict=False))
+        if len(blobs) != len(held) or not all(blobs):
+            return False
+        assets = Assets(blobs)
+        self._assets = self._shelf.assets.setdefault(assets.digests, assets)
+        if self._folder:
+            self._folder.save_assets(blobs)
+        return True
+
+    def _patched(self, invite: Invite, patch: bytes) -> Model | None:
+        base = self._holdings.model if invite.base else None
+        if invite.base and (base is None or base.digest != invite.base):
+            return None
+        model = self._shelf.models.get(invite.model)
+        model = model or (apply_patch(base, patch, self._assets.space) if patch else base)
+        if model is None or self._assets.name_of(model) != invite.model:
+            log.warning("The patched model does not have the coordinator's hash. Asking for all of it.")
+            self._holdings = Holdings(None, self._holdings.carried)
+            return None
+        self._shelf.models[invite.model] = model
+        return model
+
+    def _work(
+        self, order: Order, round: int, model: Model, cancelled: Callable[[], bool]
+    ) -> bytes | Declined:
+        assets, reading = self._assets, self._assets.reading
+        examples = reading.scaled(self._data.read(reading.schema, assets.bundle.signature))
+        train, held_out = split_holdout(examples, reading.schema)
+        if not len(train):
+            return Declined("it has no data yet")
+        rng = np.random.default_rng((order.seed, round, *digest(self.name.encode())))
+        client = Client(
+            assets.trainer,
+            model.weights,
+            train,
+            held_out if reading.schema.holdout else train,
+            rng,
+            cancelled,
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            result = order.work.run(client)
+            if cancelled():
+                return Declined("it ran out of time")
+            # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
+            if not np.isfinite(result.sums).all() or not (
+                result.update is None or np.abs(result.update).max() < 1e25
+            ):
+                log.error("Round %d: %s.", round, DIVERGED)
+                return Declined(DIVERGED)
+        carried = self._holdings.carried
+        coded, remainder = order.encode_result(result, carried.settled, assets.space.layout, rng)
+        if result.update is not None:
+            self._holdings = Holdings(model, carried.proposing(round, remainder))
+            log.info(
+                "Round %d: trained on %d examples; the update is %d bytes.",
+                round,
+                result.examples,
+                len(coded),
+            )
+        return coded

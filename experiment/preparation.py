@@ -1,0 +1,74 @@
+"""From a task to everything that a run starts with. All bad input is found here, before any device works."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ..foundation import FedlingError, digest
+from ..models.bundle import Export
+from ..models.data import Schema, peek, read_examples, resolve_schema
+from ..models.examples import Examples
+from ..models.keras_export import ModelSource, export_source
+from .task import Task
+from .task_file import TaskLike, load_task
+
+# A run may resume with these changed.
+_FREE_KEYS = {
+    "training": ("rounds", "evaluate_every", "wait_for_devices", "deadline_s", "quorum"),
+    "data": ("train", "test", "public"),
+    "model": ("source", "custom_objects"),
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    task: Task
+    source: ModelSource
+    export: Export
+    schema: Schema
+    test: Examples | None  # unscaled
+
+    def fingerprint(self) -> dict[str, str]:
+        """What must stay the same for a run to resume, by a name that its user knows."""
+        keys = {
+            f"[{table}] {key}": msgspec.json.encode(value).decode()
+            for table, values in msgspec.to_builtins(self.task).items()
+            for key, value in values.items()
+            if key not in _FREE_KEYS.get(table, ())
+        }
+        shapes = msgspec.msgpack.encode([tensor.shape for tensor in self.export.bundle.tensors])
+        return keys | {
+            "the model": digest(shapes, self.export.bundle.to_bytes(), self.export.weights).hex(),
+            "the columns, classes or vocabulary": digest(msgspec.msgpack.encode(self.schema)).hex(),
+        }
+
+
+def prepare(task: TaskLike) -> Prepared:
+    task = load_task(task)
+    for key in ("test", "public"):
+        if (path := getattr(task.data, key)) and not Path(path).exists():
+            raise FedlingError(
+                f"[data] {key} names {path}, which does not exist. Paths start at the task file."
+            )
+    source = _source_of(task)
+    exported = export_source(source, task.training.batch_size)
+    signature = exported.bundle.signature
+    schema = resolve_schema(task.data, signature)
+    test = read_examples(Path(task.data.test), schema, signature) if task.data.test else None
+    return Prepared(task, source, exported, schema, test)
+
+
+def export(task: TaskLike, out: str | os.PathLike[str]) -> Export:
+    """Build the task's bundle, check it against Keras, and write it to `out`."""
+    task = load_task(task)
+    exported = export_source(_source_of(task), task.training.batch_size)
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    exported.save(Path(out))
+    return exported
+
+
+def _source_of(task: Task) -> ModelSource:
+    shapes = peek(task.data)
+    return task.model_source(shapes.input_shapes, shapes.outputs)

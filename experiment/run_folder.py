@@ -1,0 +1,125 @@
+"""A run on disk: its checkpoint, its history and its summary."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ..federated import LearningState
+from ..foundation import FedlingError, StoredFormat, write_atomically
+from ..protocol import Keys, Traffic
+
+
+class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
+    round: int
+    invited: int
+    updates: int
+    refused: dict[str, str]  # why, by device
+    clipped: list[str]
+    train_loss: float | None
+    metrics: dict[str, float | None] = {}
+    bytes: Traffic  # since the run began
+    first_download_bytes: int  # the part of them that gave devices their first model
+    elapsed_s: float
+
+
+class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    run: bytes
+    fingerprint: dict[str, str]
+    assets: tuple[bytes, ...]
+    scaled: bool = False
+    round: int = 0
+    state: LearningState
+    accepted_rounds: dict[str, int] = {}  # by device, the last round that holds its update
+    updates: int = 0
+    bytes: Traffic = msgspec.field(default_factory=Traffic)
+    first_download_bytes: int = 0
+    elapsed_s: float = 0.0
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    rounds: int
+    parameters: int
+    devices: int
+    updates: int
+    refused: int
+    metrics: dict[str, float | None]
+    evaluated_on: str
+    int8_metrics: dict[str, float | None]
+    bytes: Traffic
+    float32_payload_bytes: int  # what the same updates and their models come to as bare float32
+    elapsed_s: float
+    model_hash: str
+    features: tuple[tuple[str, ...], ...]  # the columns that each input takes, in order
+    classes: tuple[str, ...]  # the labels, in the order of the model's outputs
+
+
+_CHECKPOINT = StoredFormat("checkpoint", 1, Checkpoint)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def _checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    @property
+    def _history(self) -> Path:
+        return self.path / "history.jsonl"
+
+    def keys(self) -> Keys:
+        return Keys.kept_in(self.path / "coordinator.key")
+
+    def resume(self, fingerprint: dict[str, str]) -> Checkpoint | None:
+        """The last finished round, if this folder holds a run of the same task."""
+        if not self._checkpoint.exists():
+            if taken := [name for name in ("model.keras", "model.tflite") if (self.path / name).exists()]:
+                raise FedlingError(
+                    f"A run in {self.path} would overwrite its {taken[0]}. Choose another folder."
+                )
+            self._history.unlink(missing_ok=True)
+            return None
+        checkpoint = _CHECKPOINT.read(self._checkpoint)
+        before = checkpoint.fingerprint
+        # A key that an older Fedling did not have cannot have changed.
+        if changed := [name for name, value in fingerprint.items() if before.get(name, value) != value]:
+            if checkpoint.round == 0:
+                return None
+            raise FedlingError(
+                f"{self.path} holds a run of another task: {', '.join(changed)} changed. "
+                "Undo the change to resume it, or choose another folder."
+            )
+        kept = (record for record in self.history() if record.round <= checkpoint.round)
+        write_atomically(self._history, msgspec.json.Encoder().encode_lines(kept))
+        return checkpoint
+
+    def commit(self, checkpoint: Checkpoint) -> None:
+        _CHECKPOINT.write(self._checkpoint, checkpoint)
+
+    def record(self, record: RoundRecord) -> None:
+        """Add to the history. A later line for the same round replaces the earlier one."""
+        with self._history.open("ab") as file:
+            file.write(msgspec.json.encode(record) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def history(self) -> list[RoundRecord]:
+        content = self._history.read_bytes() if self._history.exists() else b""
+        whole_lines = content[: content.rfind(b"\n") + 1]  # a power cut may leave half of the last
+        try:
+            records = msgspec.json.Decoder(RoundRecord).decode_lines(whole_lines)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise FedlingError(
+                f"{self._history} is damaged ({error}). Delete it to go on without it."
+            ) from None
+        return list({record.round: record for record in records}.values())
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomically(self.path / name, content)
+
+    def write_summary(self, summary: Summary) -> None:
+        self.write("summary.json", msgspec.json.format(msgspec.json.encode(summary)) + b"\n")

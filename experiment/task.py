@@ -1,0 +1,120 @@
+"""The task file: its keys, their defaults and their limits. `docs/task-file.md` describes each."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess, LocalSgd, fed_avg
+from ..models.data import DataSettings
+from ..models.keras_export import ModelSource
+from ..quantization import PRESETS, Compression
+
+Rate = Annotated[float, Meta(gt=0, le=1e6)]
+Whole = Annotated[int, Meta(ge=1, le=10_000_000)]
+Shape = tuple[Whole, ...]
+
+
+class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelSettings(_Table, frozen=True, kw_only=True):
+    source: str
+    size: Annotated[float, Meta(gt=0, le=64)] = 1.0
+    input_shape: Shape | None = None
+    input_shapes: tuple[Shape, ...] | None = None
+    outputs: Whole | None = None
+    custom_objects: str | None = None
+
+
+class TrainingSettings(_Table, frozen=True, kw_only=True):
+    rounds: Whole = 50
+    devices_per_round: Whole = 10
+    local_epochs: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    local_steps: Whole | None = None
+    batch_size: Annotated[int, Meta(ge=1, le=8192)] = 32
+    learning_rate: Rate = 0.05
+    proximal: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    server_optimizer: str = "sgd"
+    server_learning_rate: Rate | None = None
+    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    evaluate_every: Whole | None = None
+    wait_for_devices: Whole | None = None
+    deadline_s: Annotated[float, Meta(gt=0, le=7 * 86_400)] = 120.0
+    quorum: Annotated[float, Meta(gt=0, le=1)] = 0.5
+
+
+class CompressionSettings(_Table, frozen=True, kw_only=True):
+    preset: str = "auto"
+
+
+class AggregationSettings(_Table, frozen=True, kw_only=True):
+    rule: str = "clipped_mean"
+
+
+class PrivacySettings(_Table, frozen=True, kw_only=True):
+    secure_aggregation: bool = False
+
+
+class TopologySettings(_Table, frozen=True, kw_only=True):
+    kind: str = "central"
+
+
+class SimulationSettings(_Table, frozen=True, kw_only=True):
+    attack: str = "none"
+    attackers: float = 0.0
+
+
+class Task(_Table, frozen=True, kw_only=True):
+    """A checked task. Its paths are absolute."""
+
+    model: ModelSettings
+    data: DataSettings = DataSettings()
+    training: TrainingSettings = TrainingSettings()
+    compression: CompressionSettings = CompressionSettings()
+    aggregation: AggregationSettings = AggregationSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    topology: TopologySettings = TopologySettings()
+    simulation: SimulationSettings = SimulationSettings()
+
+    def model_source(self, input_shapes: tuple[Shape, ...] | None, outputs: int | None) -> ModelSource:
+        """The model, sized by the task where it speaks and by the data otherwise."""
+        model = self.model
+        shapes = model.input_shapes or ((model.input_shape,) if model.input_shape else input_shapes)
+        return ModelSource(
+            model.source,
+            model.size,
+            shapes,
+            model.outputs or outputs,
+            self.training.seed,
+            model.custom_objects,
+        )
+
+    def process(self, compression: Compression | None = None) -> LearningProcess:
+        training = self.training
+        local = LocalSgd(
+            training.learning_rate, training.local_epochs, training.local_steps, training.proximal or None
+        )
+        rate = () if training.server_learning_rate is None else (training.server_learning_rate,)
+        server = SERVER_OPTIMIZERS[training.server_optimizer](*rate)
+        return fed_avg(
+            local, server, RULES[self.aggregation.rule], compression or PRESETS[self.compression.preset]
+        )
+
+
+# Every key that takes one of a few values. Anything else is refused when the task is loaded.
+CHOICES: dict[tuple[str, str], list[Any]] = {
+    ("training", "server_optimizer"): list(SERVER_OPTIMIZERS),
+    ("compression", "preset"): list(PRESETS),
+    ("aggregation", "rule"): list(RULES),
+    ("privacy", "secure_aggregation"): [False],
+    ("topology", "kind"): ["central"],
+    ("simulation", "attack"): ["none"],
+    ("simulation", "attackers"): [0.0],
+}
+
+# Where a zoo model needs other [training] defaults than the general ones.
+ZOO_TRAINING: dict[str, dict[str, Any]] = {
+    "keyboard": {"rounds": 150, "batch_size": 16, "learning_rate": 1.0, "server_optimizer": "adam"},
+}

@@ -1,0 +1,93 @@
+"""Aggregators: the only way by which values placed at the clients reach the server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from ..quantization import Float32Uplink, Layout, Pace, Uplink
+from .fixed_point import ExactSum, VectorSum
+from .order import Contribution
+
+State = dict[str, Any]  # numbers, text and arrays, so that it fits a checkpoint
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    weight: float
+    sums: np.ndarray
+    update: np.ndarray | None  # the weighted mean, for all weights
+    state: State = field(default_factory=dict)  # the aggregator's, for its next round
+    measurements: dict[str, Any] = field(default_factory=dict)
+
+
+class Accumulator(Protocol):
+    def accumulate(self, name: str, contribution: Contribution) -> None: ...
+
+    def merge(self, other: Self) -> None: ...
+
+    def report(self) -> Aggregate: ...
+
+
+class Aggregator(Protocol):
+    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
+        """The device half: how an update is to be coded."""
+        ...
+
+    def zero(self, state: State, layout: Layout) -> Accumulator:
+        """The server half. The state is empty at first."""
+        ...
+
+
+class WeightedMean:
+    """Adds up the sums, and averages updates by their weights."""
+
+    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
+        return Float32Uplink()
+
+    def zero(self, state: State, layout: Layout) -> Accumulator:
+        return _Totals(layout)
+
+
+class _Totals:
+    def __init__(self, layout: Layout) -> None:
+        self._sums = ExactSum()  # the weight comes first
+        self._update = VectorSum(layout.size)
+        self._state_update = ExactSum()
+        self._has_update = False
+
+    def accumulate(self, name: str, contribution: Contribution) -> None:
+        weight = contribution.weight
+        self._sums.add(np.append(weight, contribution.sums))
+        if contribution.update is not None and contribution.state_update is not None:
+            self._has_update = True
+            self._update.add(contribution.update, weight)
+            self._state_update.add(contribution.state_update.astype(np.float64) * weight)
+
+    def merge(self, other: Self) -> None:
+        self._sums.merge(other._sums)
+        self._update.merge(other._update)
+        self._state_update.merge(other._state_update)
+        self._has_update |= other._has_update
+
+    def report(self) -> Aggregate:
+        totals = self._sums.total()
+        weight, update = float(totals[0]), None
+        if self._has_update:
+            update = (np.append(self._update.total(), self._state_update.total()) / weight).astype(np.float32)
+        return Aggregate(weight, totals[1:], update)
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """`inner`, with updates coded as `choose` says for each round."""
+
+    inner: Aggregator
+    choose: Callable[[Layout, Pace], Uplink]
+
+    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
+        return self.choose(layout, pace)
+
+    def zero(self, state: State, layout: Layout) -> Accumulator:
+        return self.inner.zero(state, layout)

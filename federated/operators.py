@@ -1,0 +1,117 @@
+"""Placed values and the operators between them, after TensorFlow Federated.
+
+A computation is an `async def` that runs on the server. A value at the clients is a plan, not data;
+awaiting its aggregate hands a `Collect` to whoever drives the computation, which runs one exchange and
+resumes it. No event loop is involved.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar, overload
+
+import numpy as np
+
+from ..foundation import FedlingError
+from ..quantization import Model
+from .aggregation import Aggregate, Aggregator, State, WeightedMean
+from .client_work import ClientWork
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+SERVER = "SERVER"
+CLIENTS = "CLIENTS"
+
+
+class PlacementError(FedlingError):
+    pass
+
+
+@dataclass(frozen=True)
+class AtServer(Generic[T]):
+    value: T
+    placement = SERVER
+
+
+@dataclass(frozen=True)
+class AtClients:
+    """The broadcast model at each client or, once work is mapped over it, that work's result."""
+
+    model: Model
+    work: ClientWork | None = None
+    placement = CLIENTS
+
+    @property
+    def value(self) -> Any:
+        raise PlacementError("A value at CLIENTS cannot be read on the server. Aggregate it first.")
+
+
+@dataclass(frozen=True)
+class Collect:
+    """A request for one exchange. Its answer is the `Aggregate`."""
+
+    model: Model
+    work: ClientWork
+    aggregator: Aggregator
+    state: State
+
+    def __await__(self) -> Generator["Collect", Aggregate, Aggregate]:
+        return (yield self)
+
+
+def _expect(value: Any, placement: str, operator: str) -> None:
+    found = getattr(value, "placement", None)
+    if found != placement:
+        given = f"one at {found}" if found else f"an unplaced {type(value).__name__}"
+        raise PlacementError(f"{operator} takes a value at {placement}, but was given {given}.")
+
+
+def federated_value(value: T) -> AtServer[T]:
+    """T -> T@SERVER"""
+    return AtServer(value)
+
+
+def federated_broadcast(model: AtServer[Model]) -> AtClients:
+    """Model@SERVER -> Model@CLIENTS"""
+    _expect(model, SERVER, "federated_broadcast")
+    return AtClients(model.value)
+
+
+@overload
+def federated_map(function: ClientWork, value: AtClients) -> AtClients: ...
+@overload
+def federated_map(function: Callable[[T], U], value: AtServer[T]) -> AtServer[U]: ...
+def federated_map(function: Any, value: Any) -> Any:
+    """(T -> U), T@SERVER -> U@SERVER, or ClientWork, Model@CLIENTS -> result@CLIENTS"""
+    if isinstance(function, ClientWork):
+        _expect(value, CLIENTS, "federated_map of client work")
+        if value.work is not None:
+            raise PlacementError("Client work starts from a broadcast model, not from other work's result.")
+        return replace(value, work=function)
+    if isinstance(value, AtClients):
+        raise PlacementError("No Python crosses the wire: only a ClientWork can be mapped at CLIENTS.")
+    _expect(value, SERVER, "federated_map of a function")
+    return AtServer(function(value.value))
+
+
+async def federated_aggregate(
+    results: AtClients, aggregator: Aggregator, state: State | None = None
+) -> AtServer[Aggregate]:
+    """result@CLIENTS -> Aggregate@SERVER"""
+    _expect(results, CLIENTS, "An aggregation")
+    if results.work is None:
+        raise PlacementError("There is nothing to aggregate yet. Map client work over the broadcast model.")
+    return AtServer(await Collect(results.model, results.work, aggregator, state or {}))
+
+
+async def federated_sum(results: AtClients) -> AtServer[np.ndarray]:
+    """result@CLIENTS -> the total of their sums@SERVER"""
+    return federated_map(lambda aggregate: aggregate.sums, await federated_aggregate(results, WeightedMean()))
+
+
+async def federated_mean(results: AtClients) -> AtServer[np.ndarray]:
+    """result@CLIENTS -> the mean of their updates, weighted by examples@SERVER"""
+    update = (await federated_aggregate(results, WeightedMean())).value.update
+    if update is None:
+        raise PlacementError("This client work makes no update to average. Use federated_sum for its sums.")
+    return AtServer(update)

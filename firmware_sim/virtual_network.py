@@ -1,0 +1,83 @@
+"""The other driver: nodes exchange the same bytes as over MQTT, in memory and in virtual time."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from ..protocol.node import Alarms, Connected, Done, Event, Job, Node, Publish, Received, Timer
+
+# What becomes of a message on its way to one node: a delay in seconds for each copy that arrives.
+Route = Callable[[Node, Publish, Node], Iterable[tuple[float, bytes]]]
+
+
+class VirtualNetwork:
+    def __init__(self, route: Route | None = None) -> None:
+        self.now_s = 0.0
+        self._route = route
+        self._subscribers: dict[str, dict[Node, None]] = {}
+        self._retained: dict[str, bytes] = {}
+        self._connected: set[Node] = set()
+        self._events: deque[tuple[Node, Event | Job]] = deque()
+        self._delayed: dict[int, tuple[Node, Event]] = {}
+        self._numbers = itertools.count()
+        self._alarms = Alarms()
+
+    def connect(self, node: Node) -> None:
+        self._connected.add(node)
+        self._events.append((node, Connected()))
+        for topic in node.address.subscriptions:
+            self._subscribers.setdefault(topic, {})[node] = None
+            if topic in self._retained:
+                self._events.append((node, Received(topic, self._retained[topic], retained=True)))
+
+    def disconnect(self, node: Node) -> None:
+        """The link breaks. The node goes on running."""
+        if node.address.will:
+            self.publish(node, node.address.will)
+        self._connected.discard(node)
+        for topic in node.address.subscriptions:
+            self._subscribers[topic].pop(node, None)
+
+    def kill(self, node: Node) -> None:
+        self.disconnect(node)
+        self._alarms.set(node, math.inf)
+        self._events = deque(item for item in self._events if item[0] is not node)
+
+    def publish(self, sender: Node, message: Publish) -> None:
+        if sender not in self._connected:
+            return
+        topic = message.topic
+        if message.retain:
+            self._retained[topic] = message.payload
+        wildcard = topic.rpartition("/")[0] + "/+"
+        for node in (*self._subscribers.get(topic, ()), *self._subscribers.get(wildcard, ())):
+            if self._route is None:
+                self._events.append((node, Received(topic, message.payload)))
+                continue
+            for delay_s, payload in self._route(sender, message, node):
+                number = next(self._numbers)
+                self._delayed[number] = (node, Received(topic, payload))
+                self._alarms.set(number, self.now_s + delay_s)
+
+    def run(self, until: Callable[[], bool], until_s: float = math.inf) -> None:
+        while not until():
+            if self._events:
+                self._dispatch(*self._events.popleft())
+                continue
+            if self._alarms.next_s >= until_s:
+                self.now_s = until_s
+                return
+            self.now_s = max(self.now_s, self._alarms.next_s)
+            for key in self._alarms.pop_due(self.now_s):
+                self._events.append(self._delayed.pop(key) if isinstance(key, int) else (key, Timer()))
+
+    def _dispatch(self, node: Node, event: Event | Job) -> None:
+        if node.finished or (isinstance(event, Received) and node not in self._connected):
+            return
+        for action in node.handle(Done(event.run()) if isinstance(event, Job) else event, self.now_s):
+            if isinstance(action, Job):
+                self._events.append((node, action))
+            else:
+                self.publish(node, action)
+        self._alarms.set(node, math.inf if node.finished else node.wake_at_s)

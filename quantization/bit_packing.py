@@ -1,0 +1,31 @@
+"""Unsigned integers of varying widths, packed end to end, least significant bit first."""
+
+import numpy as np
+
+MAX_WIDTH = 57  # a field then always lies within 8 bytes
+
+
+def pack(values: np.ndarray, widths: np.ndarray) -> bytes:
+    """`values[i]` in `widths[i]` bits. Both are uint64."""
+    if not len(values):
+        return b""
+    ends = np.cumsum(widths)
+    starts = ends - widths
+    word, shift = starts >> np.uint64(6), starts & np.uint64(63)
+    # Every word but perhaps the last has a field that starts in it; only its final field can spill over.
+    lasts = np.append(np.flatnonzero(word[1:] != word[:-1]), len(word) - 1)
+    words = np.zeros(len(lasts) + 1, "<u8")
+    words[:-1] = np.bitwise_or.reduceat(values << shift, np.append(0, lasts[:-1] + 1))
+    words[1:] |= (values[lasts] >> np.uint64(1)) >> (np.uint64(63) - shift[lasts])
+    return words.tobytes()[: (int(ends[-1]) + 7) // 8]
+
+
+def unpack(packed: bytes, widths: np.ndarray) -> np.ndarray | None:
+    """The inverse of `pack`, or None when `packed` is not as long as the widths say."""
+    ends = np.cumsum(widths)
+    if len(packed) != ((int(ends[-1]) + 7) // 8 if len(ends) else 0):
+        return None
+    starts = ends - widths
+    at_every_byte = np.ndarray((len(packed) + 1,), "<u8", packed + bytes(8), strides=(1,))
+    fields = at_every_byte[(starts >> np.uint64(3)).view(np.int64)] >> (starts & np.uint64(7))
+    return fields & ((np.uint64(1) << widths) - np.uint64(1))

@@ -1,0 +1,90 @@
+"""Sparse integer vectors in close to their entropy, with nothing but numpy and zlib.
+
+As in JPEG, each non-zero entry is one Huffman symbol, made of the size classes of its distance from the
+previous entry and of its magnitude, plus raw bits that place it within both classes and give its sign.
+Joint symbols learn that large entries come in clusters, and zlib renews its table as the statistics drift.
+"""
+
+import struct
+import zlib
+
+import numpy as np
+
+from ..foundation import Refusal
+from . import bit_packing
+from .layout import Delta
+
+MAX_SIZE = 2**25
+MAX_MAGNITUDE = 2**24
+
+# Class c of distances holds 2**c up to 2**(c + 1) - 1. Magnitudes: 1, 2, 3-4, 5-8, ... 65-128, and the rest.
+_DISTANCE_CLASSES = 26
+_WIDE_CLASS = 8
+_DISTANCE_BITS = (np.arange(256) % _DISTANCE_CLASSES).astype(np.uint64)
+_MAGNITUDE_CLASS = np.minimum(np.arange(256) // _DISTANCE_CLASSES, _WIDE_CLASS)
+_FIRST_MAGNITUDE = np.array([1, 2, 3, 5, 9, 17, 33, 65, 129], np.uint64)[_MAGNITUDE_CLASS]
+_SYMBOL_OF_MAGNITUDE = np.array(
+    [0] + [(m - 1).bit_length() * _DISTANCE_CLASSES for m in range(1, 130)], np.intp
+)
+_ONE = np.uint64(1)
+_MEMORY_LEVEL = 6  # a new Huffman table every 4,096 symbols
+
+
+def _widths(wide_bits: int) -> np.ndarray:
+    """The raw bits of each symbol: its sign, its distance's and its magnitude's."""
+    magnitude_bits = np.array([0, 0, 1, 2, 3, 4, 5, 6, wide_bits], np.uint64)[_MAGNITUDE_CLASS]
+    return _ONE + _DISTANCE_BITS + magnitude_bits
+
+
+def nonzero(integers: np.ndarray) -> Delta:
+    indices = np.flatnonzero(integers != 0)
+    return Delta(indices, integers[indices])
+
+
+def encode(integers: Delta) -> bytes:
+    """Code non-zero integers, of magnitude at most `MAX_MAGNITUDE`, at ascending indices."""
+    indices, values = integers.indices, integers.values
+    assert isinstance(indices, np.ndarray)
+    if not len(indices):
+        return b""
+    distances = np.diff(indices, prepend=-1)
+    magnitudes = np.abs(values).astype(np.int64)
+    distance_bits = (distances.astype(np.float64).view(np.int64) >> 52) - 1023  # the float's exponent
+    symbols = _SYMBOL_OF_MAGNITUDE.take(magnitudes, mode="clip") + distance_bits
+    wide_bits = max(int(magnitudes.max()) - 129, 0).bit_length()
+
+    shift = distance_bits.view(np.uint64)
+    raw = (magnitudes.view(np.uint64) - _FIRST_MAGNITUDE.take(symbols)) << shift
+    raw |= distances.astype(np.uint64) ^ (_ONE << shift)
+    raw = (raw << _ONE) | (values < 0)
+
+    huffman = zlib.compressobj(wbits=-15, memLevel=_MEMORY_LEVEL, strategy=zlib.Z_HUFFMAN_ONLY)
+    coded = huffman.compress(symbols.astype(np.uint8).data) + huffman.flush()
+    return struct.pack("B", wide_bits) + coded + bit_packing.pack(raw, _widths(wide_bits).take(symbols))
+
+
+def decode(coded: bytes, size: int) -> Delta:
+    """The inverse of `encode`. Time and memory are bounded by `size` and by the length of `coded`."""
+    if not coded:
+        return Delta(np.zeros(0, np.int64), np.zeros(0, np.int32))
+    huffman = zlib.decompressobj(wbits=-15)
+    try:
+        # Each symbol has a sign bit, so there are fewer symbols than bits.
+        inflated = huffman.decompress(coded[1:], min(size, 8 * len(coded)) + 1)
+    except zlib.error:
+        raise Refusal("its coded integers are corrupt") from None
+    symbols = np.frombuffer(inflated, np.uint8).astype(np.intp)
+    if not huffman.eof or not len(symbols) or coded[0] > 24 or symbols.max() >= 9 * _DISTANCE_CLASSES:
+        raise Refusal("its coded integers are corrupt")
+    raw = bit_packing.unpack(huffman.unused_data, _widths(coded[0]).take(symbols))
+    if raw is None:
+        raise Refusal("its coded integers are cut short or too long")
+
+    signs = 1 - 2 * (raw & _ONE).astype(np.int32)
+    raw >>= _ONE
+    shift = _DISTANCE_BITS.take(symbols)
+    top = _ONE << shift
+    indices = np.cumsum((top | (raw & (top - _ONE))).view(np.int64)) - 1
+    if indices[-1] >= size:
+        raise Refusal(f"it is misshapen: it has entry {indices[-1]}, and the model has {size}")
+    return Delta(indices, ((raw >> shift) + _FIRST_MAGNITUDE.take(symbols)).astype(np.int32) * signs)

@@ -1,0 +1,36 @@
+"""What every way of coding an update has in common, and the uncompressed one."""
+
+from typing import ClassVar
+
+import msgspec
+import numpy as np
+
+from ..foundation import Refusal
+from .layout import Delta, Layout
+
+
+class Uplink(msgspec.Struct, frozen=True, array_like=True):
+    """A codec with its settings. The coordinator sends it to the device, so both hold the same one."""
+
+    # Whether the device keeps what a coded update left out, and adds it to its next one.
+    carries_error: ClassVar[bool] = False
+
+    def encode(self, update: np.ndarray, layout: Layout, rng: np.random.Generator) -> bytes: ...
+
+    def decode(self, coded: bytes, layout: Layout) -> Delta: ...
+
+
+def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
+    """Exactly `size` little-endian floats."""
+    expected_bytes = size * np.dtype(dtype).itemsize
+    if len(coded) != expected_bytes:
+        raise Refusal(f"it is misshapen: it has {len(coded)} bytes of numbers, not {expected_bytes}")
+    return np.frombuffer(coded, dtype)
+
+
+class Float32Uplink(Uplink, frozen=True, tag=0):
+    def encode(self, update: np.ndarray, layout: Layout, rng: np.random.Generator) -> bytes:
+        return update.astype("<f4", copy=False).tobytes()
+
+    def decode(self, coded: bytes, layout: Layout) -> Delta:
+        return Delta.dense(floats(coded, "<f4", layout.size))
