@@ -19,8 +19,9 @@ def fault(
     """Whatever comes from the file's content belongs in `found` or `hint`, which stay private."""
     place = f", {at}" if at else ""
     shown = "" if found is None else f" ({_shortened(found)})"
+    name = path.name.encode(errors="backslashreplace").decode()  # which need not be Unicode
     return DataError(
-        f"{path}{place}: {cause}{shown}. {fix} {hint}".rstrip(), f"{path.name}{place}: {cause}. {fix}"
+        f"{path}{place}: {cause}{shown}. {fix} {hint}".rstrip(), f"{name}{place}: {cause}. {fix}"
     )
 
 

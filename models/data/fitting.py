@@ -44,7 +44,8 @@ def fit_target(field: Field, spec: TargetSpec, classes: tuple[str, ...]) -> np.n
             raise _wrong_shape(field, f"output {spec.name!r}", spec.shape)
         if spec.kind == "value":
             return _shaped(_numbers(field).values, spec.shape, "float32")
-        values = _label_numbers(field, classes)
+        several = spec.shape[-1:] not in ((), (1,)) and field.texts is None  # independent labels, as 0 or 1
+        values = _label_numbers(field, () if several else classes)
         field.require((values >= 0) & (values <= 1), "a yes-or-no label is not from 0 to 1", _LIST_CLASSES)
         return _shaped(values, spec.shape, "float32")
     shape = spec.shape if spec.kind == "class_id" else spec.shape[:-1]
@@ -84,7 +85,7 @@ def fit_weight(field: Field, target: TargetSpec) -> np.ndarray:
 def _label_numbers(field: Field, classes: tuple[str, ...]) -> np.ndarray:
     """Each label's place in `classes`, or the label itself where it is a class number."""
     named = all(parse_number(name) is None for name in classes)
-    if field.texts is None and (named or field.values.shape[1:] not in ((), (1,))):
+    if field.texts is None and (named or field.values.dtype == bool):
         return _numbers(field).values
     field = field.as_text()
     places = {label_key(name): place for place, name in enumerate(classes)}
@@ -135,7 +136,7 @@ def _wrong_shape(field: Field, what: str, wanted: Shape) -> DataError:
         cause = f"each row gives {prod(found)} value(s), but the model's {what} has the shape {wanted}"
         return fault(field.path, cause, "Check `features`, `label` and `window` in [data].", at=field.title)
     cause = f"each row has the shape {found}, but the model's {what} has the shape {wanted}"
-    if sorted(found) == sorted(wanted):
+    if sorted(n for n in found if n != 1) == sorted(n for n in wanted if n != 1):
         fix = "Reorder the axes with numpy.transpose."
     elif len(wanted) > 1 and found == wanted[1:]:
         fix = f"To cut the rows into windows, set window = {wanted[0]} in [data]."

@@ -74,7 +74,7 @@ def find_header(path: Path, expected: Sequence[str], *, growing: bool = False) -
         splits = [(separator, _names(line, separator)) for separator in ",;\t|"]
         for separator, names in splits:
             known = len(keys.intersection(map(name_key, names)))
-            score = (known, sum(map(bool, names)))
+            score = (known, len(names))
             if names and (best is None or (score > best[0] and (known or not data_line))):
                 best = score, Header(path, separator, number, names)
         if best and not data_line and _is_data(_names(line, best[1].separator), len(best[1].names)):

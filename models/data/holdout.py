@@ -36,7 +36,7 @@ def _split_windows(windows: np.ndarray, stride: int, share: float) -> tuple[np.n
     """Hold out stretches at regular intervals along each recording, with a gap on either side."""
     gap = ceil(windows.shape[1] / stride) - 1
     stretch = ceil(4 * (gap + 1) * max(1, share / (1 - share)))
-    period = round(stretch / share)
+    period = round(min(stretch / share, 2**40))
     first = np.append(True, _hash([windows[1:, :-stride]]) != _hash([windows[:-1, stride:]]))
     begins, recording = np.flatnonzero(first), np.cumsum(first) - 1
     phase = (_uniform(_hash([windows[begins]])) * period).astype(np.int64)

@@ -31,6 +31,7 @@ class DataSource:
     def __init__(self, path: Path) -> None:
         self.path = Path(path)
         self._sizes: dict[Path, tuple[int, int]] = {}  # inode and bytes, when last seen
+        self._grown: set[Path] = set()
         self._readings: dict[Path, _Reading] = {}
         self._read_as: tuple[Schema, Signature] | None = None
         self._examples: Examples | None = None
@@ -62,6 +63,7 @@ class DataSource:
             self._examples = join(self.path, schema, (r.examples for r in readings.values()))
             self._readings = _sharing(readings, self._examples)
             self._sizes = {file: (r.stamp[0], r.stamp[1]) for file, r in readings.items()}
+            self._grown &= readings.keys()
         return self._examples
 
     def _current(self, file: Path, schema: Schema, signature: Signature) -> _Reading:
@@ -89,7 +91,11 @@ class DataSource:
     def _stops_mid_line(self, file: Path, status: os.stat_result) -> bool:
         """Whether there are signs that a last line without an ending is not yet complete."""
         inode, size = self._sizes.get(file, (status.st_ino, status.st_size))
-        return (inode == status.st_ino and size < status.st_size) or status.st_size % _BUFFER_BYTES == 0
+        if inode != status.st_ino or status.st_size < size:
+            self._grown.discard(file)
+        elif status.st_size > size:
+            self._grown.add(file)
+        return file in self._grown or status.st_size % _BUFFER_BYTES == 0
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

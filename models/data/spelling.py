@@ -13,7 +13,8 @@ _EXPONENT = re.compile(r"[+-]?\d(\.\d+)?e[+-]?\d\d?")
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = {
     mark: re.compile(
-        rf"[+-]?(?:\d*|[1-9]\d{{0,2}}(?:(?:[{other} ']\d{{3}})+|(?:,\d\d)+,\d{{3}}))(?:[{mark}]\d*)?(?:e[+-]?\d+)?"
+        rf"[+-]?(?:\d*|[1-9]\d{{0,2}}(?:(?:[{other} ']\d{{3}})+|(?:,\d\d)+,\d{{3}}))"
+        rf"(?:[{mark}]\d*)?(?:e[+-]?\d+)?"
     )
     for mark, other in (".,", ",.")
 }

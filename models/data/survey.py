@@ -47,8 +47,10 @@ def resolve_schema(settings: DataSettings, signature: Signature) -> Schema:
         )
         raise fault(next(f for f in files if kind_of(f) == "text"), "text needs a vocabulary", fix)
     columns = _columns(settings, files)
-    tables = settings.label or Path(settings.train or "").suffix.lower() in (".csv", ".tsv")
-    if tables and not columns.features and not files:
+    if not columns.features and settings.test:  # an .npz names no columns
+        columns = _columns(settings, _train_files(settings))
+    tables = Path(settings.train or "").suffix.lower() in (".csv", ".tsv") or (settings.label and not files)
+    if tables and not columns.features:
         raise FedlingError(
             "[data]: devices must agree on the order of their columns, and no table here shows it. "
             "List the model's columns as `features`, or add a `test` file."
@@ -94,8 +96,10 @@ def peek(settings: DataSettings) -> Shapes:
 
 
 def _sample_files(settings: DataSettings) -> list[Path]:
-    if settings.test:
-        return data_files(Path(settings.test))
+    return data_files(Path(settings.test)) if settings.test else _train_files(settings)
+
+
+def _train_files(settings: DataSettings) -> list[Path]:
     return data_files(Path(settings.train)) if settings.train and Path(settings.train).exists() else []
 
 

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from math import prod
 from pathlib import Path
 
@@ -17,9 +17,12 @@ from .settings import Schema
 from .spelling import MISSING, could_be_thousands, decimal_mark, name_key, parse_number
 
 _BLOCK_CELLS = 16_384
+_SUMMARIES = ("total", "totals", "grand total", "sum")
 
 # Column names, and whether they hold numbers or (one column) text.
 Wanted = tuple[Sequence[str], type[np.floating] | type[str]]
+_Lines = Sequence[int]
+_Columns = Sequence[Sequence[str]]
 
 
 def read_table(path: Path, schema: Schema, signature: Signature, *, growing: bool = False) -> Rows | None:
@@ -97,32 +100,58 @@ def read_columns(
     ]
 
 
-def _blocks(header: Header, growing: bool) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
+def _blocks(header: Header, growing: bool) -> Iterator[tuple[_Lines, _Columns]]:
     """Line numbers and columns of cells, without empty rows, comments and repeats of the header."""
     source = islice(read_lines(header.path, growing=growing), header.line, None)
-    reader = csv.reader(source, delimiter=header.separator, skipinitialspace=True, strict=True)
-    width, last_name = len(header.names), header.names[-1].casefold()
-    block_rows = max(32, _BLOCK_CELLS // width)
+    block_rows = max(32, _BLOCK_CELLS // len(header.names))
+    line = header.line + 1
+    last: tuple[_Lines, _Columns] | None = None
+    while block := list(islice(source, block_rows)):
+        lines, columns, used = _plain_block(header, block, line) or _any_block(header, block, source, line)
+        line += used
+        if lines:
+            yield (last := (lines, columns))
+    if last:
+        *above, bottom = (name_key(cell).rstrip(":") for cell in last[1][0])
+        if bottom in _SUMMARIES and bottom not in above:
+            raise fault(header.path, "the last row sums up the others", "Delete it.", at=f"row {last[0][-1]}")
+
+
+def _plain_block(header: Header, block: list[str], line: int) -> tuple[_Lines, _Columns, int] | None:
+    """The fast way, for lines without quotes that are each a full row of data."""
+    separator, width = header.separator, len(header.names)
+    joined = separator.join(block)
+    if '"' in joined or set(map(str.count, block, repeat(separator))) != {width - 1}:
+        return None
+    cells = joined.split(separator)
+    last = list(map(str.strip, cells[width - 1 :: width]))
+    if not {"", header.names[-1].casefold()}.isdisjoint(map(str.casefold, set(last))):
+        return None
+    return range(line, line + len(block)), [*(cells[p::width] for p in range(width - 1)), last], len(block)
+
+
+def _any_block(
+    header: Header, block: list[str], rest: Iterator[str], line: int
+) -> tuple[_Lines, _Columns, int]:
+    """Also gives the number of lines used, since a quoted cell may run on into `rest`."""
+    reader = csv.reader(chain(block, rest), delimiter=header.separator, skipinitialspace=True, strict=True)
+    width, not_data = len(header.names), ("", header.names[-1].casefold())
     lines: list[int] = []
     rows: list[list[str]] = []
-    line = header.line + 1
-    try:
-        for row in reader:
-            last = row[-1].strip().casefold() if len(row) == width else ""
-            if (last and last != last_name) or _holds_data(header, row, line):
-                lines.append(line)
-                rows.append(row)
-                if len(rows) == block_rows:
-                    yield lines, list(zip(*rows, strict=False))
-                    lines, rows = [], []
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        fix = 'Close the quotation mark, and write "" for one inside a quoted cell.'
-        raise fault(
-            header.path, f"a cell is badly quoted or too long: {error}", fix, at=f"row {line}"
-        ) from None
-    if rows:
-        yield lines, list(zip(*rows, strict=False))
+    while reader.line_num < len(block):
+        number = line + reader.line_num
+        try:
+            row = next(reader)
+        except csv.Error as error:
+            cause = f"a cell is badly quoted or too long: {error}"
+            fix = 'Close the quotation mark, and write "" for one inside a quoted cell.'
+            raise fault(header.path, cause, fix, at=f"row {number}") from None
+        if (len(row) == width and row[-1].strip().casefold() not in not_data) or _holds_data(
+            header, row, number
+        ):
+            lines.append(number)
+            rows.append(row)
+    return lines, list(zip(*rows, strict=False)), reader.line_num
 
 
 def _holds_data(header: Header, row: list[str], line: int) -> bool:
@@ -142,9 +171,7 @@ def _holds_data(header: Header, row: list[str], line: int) -> bool:
     return any(name_key(cell) != name_key(name) for cell, name in zip(row, header.names, strict=False))
 
 
-def _find_decimal(
-    header: Header, lines: list[int], columns: list[tuple[str, ...]], numeric: list[int]
-) -> str | None:
+def _find_decimal(header: Header, lines: _Lines, columns: _Columns, numeric: list[int]) -> str | None:
     """The file's decimal mark, or None while it has shown only whole numbers."""
     marked = [p for p in numeric if "." in (joined := "".join(columns[p])) or "," in joined]
     mark = decimal_mark(chain.from_iterable(columns[position] for position in marked))
@@ -165,7 +192,7 @@ def _find_decimal(
 
 
 def _numbers(
-    path: Path, names: Sequence[str], lines: list[int], cells: list[str], mark: str, kind: type[np.floating]
+    path: Path, names: Sequence[str], lines: _Lines, cells: list[str], mark: str, kind: type[np.floating]
 ) -> np.ndarray:
     """Rows of numbers from `cells`, which run column by column."""
     joined = "\0".join(cells)

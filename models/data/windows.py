@@ -4,7 +4,7 @@ import numpy as np
 
 from .errors import fault
 from .rows import Field
-from .spelling import label_key, tidy
+from .spelling import could_be_thousands, label_key, tidy
 
 
 def user_names(field: Field) -> tuple[list[str], np.ndarray]:
@@ -53,4 +53,4 @@ def _one_per_row(field: Field) -> Field:
 def _user_name(text: str) -> str:
     name = tidy(text)
     whole, _, fraction = name.replace(",", ".").partition(".")
-    return whole if whole.isdigit() and not fraction.strip("0") else name
+    return whole if whole.isdigit() and not fraction.strip("0") and not could_be_thousands(name) else name
