@@ -1,5 +1,7 @@
 """Sliding windows over sensor rows, and the users and groups that they must not span."""
 
+import re
+
 import numpy as np
 
 from .errors import fault
@@ -52,5 +54,7 @@ def _one_per_row(field: Field) -> Field:
 
 def _user_name(text: str) -> str:
     name = tidy(text)
+    if re.fullmatch(r"\d\.\d{18}e\+(0\d|1[0-4])", name):  # as numpy.savetxt writes a number
+        name = repr(float(name))
     whole, _, fraction = name.replace(",", ".").partition(".")
     return whole if whole.isdigit() and not fraction.strip("0") and not could_be_thousands(name) else name

@@ -49,10 +49,10 @@ def test_users_become_devices(digits, tmp_path):
     assert fleet(digits, user="writer")["2"] == list(range(1000, 1500))
     assert len(fleet(digits, user="writer", devices=3)) == 3
     long = "n" * 70
-    users = ["ann", "1", " ann ", "1.0", '"1,000"', long + "a", long + "b"]
+    users = ["ann", "1", " ann ", "1.0", '"1,000"', long + "a", long + "b", f"{1:.18e}"]
     (tmp_path / "u.csv").write_text("a,y,Who\n" + "".join(f"{i},0,{u}\n" for i, u in enumerate(users)))
     devices = fleet(tmp_path / "u.csv", user="who")
-    assert (devices["ann"], devices["1"], devices["1,000"], len(devices)) == ([0, 2], [1, 3], [4], 5)
+    assert (devices["ann"], devices["1"], devices["1,000"], len(devices)) == ([0, 2], [1, 3, 7], [4], 5)
     assert max(map(len, devices)) == 64
 
 
