@@ -7,6 +7,7 @@ against Keras (`exporter`). Importing this package does not import TensorFlow.
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,12 @@ def export_model(
         return build_export(model, batch_size, input_shapes)
 
 
-def export_source(source: ModelSource, batch_size: int) -> Export:
-    """As `export_model`. Zoo models and plain .keras files are cached, and then need no TensorFlow."""
-    path = cache_path(source, batch_size)
+def export_source(source: ModelSource, batch_size: int, *, cache: Path | None = None) -> Export:
+    """As `export_model`. Zoo models and plain .keras files are cached, and then need no TensorFlow.
+
+    `cache` is a folder to use in place of the user's cache.
+    """
+    path = cache_path(source, batch_size, cache)
     if path and (cached := recall(path)):
         return cached
     export = export_model(load_model(source), batch_size, source.input_shapes)
@@ -48,7 +52,7 @@ def export_source(source: ModelSource, batch_size: int) -> Export:
         export = dataclasses.replace(
             export, fresh=tuple(tensor.trainable for tensor in export.bundle.tensors)
         )
-    if path and path == cache_path(source, batch_size):  # unless the file changed meanwhile
+    if path and path == cache_path(source, batch_size, cache):  # unless the file changed meanwhile
         remember(path, export)
     return export
 

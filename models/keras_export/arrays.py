@@ -6,7 +6,18 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..graph import ROWS
-from .expression import Node, Shape, broadcast, common_shape, constant, make, reshape, uniform_value, zeros
+from .expression import (
+    Node,
+    Shape,
+    binary,
+    broadcast,
+    common_shape,
+    constant,
+    make,
+    reshape,
+    uniform_value,
+    zeros,
+)
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -172,4 +183,9 @@ def take(table: Node, indices: Node) -> Node:
 
 def scatter(values: Node, indices: Node, entries: int) -> Node:
     """The transpose of `take`: values are added into a table of zeros."""
+    if entries > ROWS // 2:
+        hot = binary(
+            "equal", reshape(iota(entries), (entries, 1)), reshape(indices, (indices.shape[0], 1, -1))
+        )
+        return matmul(hot, values)
     return make("scatter", [values, indices], resized(values.shape, 1, entries))

@@ -14,7 +14,7 @@ from .source import ModelSource
 _KEPT = 64  # exports
 
 
-def cache_path(source: ModelSource, batch_size: int) -> Path | None:
+def cache_path(source: ModelSource, batch_size: int, folder: Path | None) -> Path | None:
     """None when the user's Python runs: it may read any file, so no hash could show that it is unchanged."""
     if source.kind == "function" or source.custom_objects:
         return None
@@ -34,7 +34,9 @@ def cache_path(source: ModelSource, batch_size: int) -> Path | None:
     digest.update(
         repr((settings, [*map(_version, ("keras", "tensorflow", "tensorflow-cpu", "numpy"))])).encode()
     )
-    return platformdirs.user_cache_path("fedling") / "exports" / f"{digest.hexdigest()[:32]}.export"
+    return (
+        folder or platformdirs.user_cache_path("fedling") / "exports"
+    ) / f"{digest.hexdigest()[:32]}.export"
 
 
 def _version(package: str) -> str | None:

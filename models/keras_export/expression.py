@@ -163,7 +163,7 @@ def _infer_facts(node: Node) -> None:
         node.low = max(lows)
     elif op in ("floor", "round"):
         node.whole = True
-    elif op == "slope":
+    elif op in ("slope", "custom"):
         node.low, node.finite = lows[0], inputs[0].finite
     elif min(lows) >= 0 and op in ("add", "sum", "mul", "div", "pad"):
         node.low = sum(lows) if op in ("add", "sum") else math.prod(lows) if op == "mul" else 0.0

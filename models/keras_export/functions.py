@@ -1,7 +1,8 @@
 """Comparisons, activations and losses, written in the primitives."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .arrays import iota, reduce, scatter, take
@@ -22,6 +23,12 @@ from .expression import (
 def with_slope(value: Node, x: Node, slope: Node) -> Node:
     """`value`, whose derivative in `x` is given rather than derived from its parts."""
     return make("slope", [unary("stop", value), x, unary("stop", slope)], value.shape) if x.learns else value
+
+
+def with_gradient(value: Node, sources: Sequence[Node], backward: Callable[[Node], list[Node]]) -> Node:
+    """`value`, whose gradient `backward` turns into one for each source."""
+    value = unary("stop", value)
+    return make("custom", [value, *sources], value.shape, functools.cache(backward))
 
 
 # Comparisons and selections are arithmetic wherever no infinity can turn 0 * x into NaN. XNNPACK runs

@@ -160,6 +160,7 @@ _RULES: dict[str, Callable[[Node, Node, int], Node | None]] = {
     "concat": _joined,
     "cos": lambda n, g, i: -g * unary("sin", n.inputs[0]),
     "cumsum": lambda n, g, i: cumsum(g, n.attr[0], n.attr[1], not n.attr[2]),
+    "custom": lambda n, g, i: n.attr(g)[i - 1],
     "div": _divide,
     "exp": lambda n, g, i: g * n,
     "log": lambda n, g, i: g / n.inputs[0],

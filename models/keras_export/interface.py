@@ -182,7 +182,7 @@ def _target(name: str, loss: Any, output: Any) -> tuple[TargetSpec, Any]:
     kind = getattr(function, "__name__", "") if function else ""
     options = getattr(loss, "_fn_kwargs", {})
     shape = tuple(output.shape[1:])
-    axis = options.get("axis", -1) % (len(shape) + 1) - 1
+    axis = (options.get("axis", -1) if "categorical" in kind else -1) % (len(shape) + 1) - 1
     classes = shape[axis] if shape else 0
     class_id = TargetSpec(
         name, shape[:axis] + shape[axis + 1 :], "class_id", classes, options.get("ignore_class")

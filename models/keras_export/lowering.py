@@ -24,6 +24,7 @@ _SAME_NAME = {
     "sqrt",
     "tanh",
 }
+_ALIASES = {"reshape", "stop", "slope", "custom"}  # their data is their first input's
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _RELU, _CLAMP_TO_ONE = 1, 2  # fused activations
 _INT32 = 2
@@ -49,12 +50,15 @@ def to_graph(inputs: Sequence[Node], outputs: Sequence[Node], constants: Constan
 
 
 def _operands(node: Node) -> Sequence[Node]:
-    return node.inputs[:1] if node.op == "slope" else node.inputs
+    return node.inputs[:1] if node.op in _ALIASES else node.inputs
 
 
 def _merged(shapes: Sequence[Shape], labels: Sequence[object]) -> list[Shape]:
     """The shapes with each run of axes that have equal labels made into one axis."""
-    runs = [list(run) for _, run in itertools.groupby(range(len(labels)), labels.__getitem__)]
+    # Two axes that both grow with the rows stay apart, since no size can stand for their product.
+    growing = itertools.accumulate(max(sizes) > ROWS // 2 for sizes in zip(*shapes, strict=True))
+    keys = [(label, max(count, 1)) for label, count in zip(labels, growing, strict=True)]
+    runs = [list(run) for _, run in itertools.groupby(range(len(keys)), keys.__getitem__)]
     return [tuple(math.prod(shape[axis] for axis in run) for run in runs) for shape in shapes]
 
 
@@ -203,7 +207,7 @@ class _Lowering:
             if node.value.dtype == object:
                 return self._step("CAST", [self._indices(node, node.shape)], node.shape)
             return self._floats(node.value)
-        if op in ("reshape", "stop", "slope"):
+        if op in _ALIASES:
             return self._tensors[node.inputs[0]]
         if (fused := self._fused(node)) is not None:
             return fused
@@ -227,7 +231,7 @@ class _Lowering:
         source = node.inputs[0]
         while self._uses[source] == 1 and source.op == "reshape":
             source = source.inputs[0]
-        if self._uses[source] != 1 or source.op in ("stop", "slope"):
+        if self._uses[source] != 1 or source.op in _ALIASES:
             return None
         operator, operands = self._steps[~tensor]
         slot = {"ADD": 0, "SUB": 0, "FULLY_CONNECTED": 0, "CONV_2D": 3, "DEPTHWISE_CONV_2D": 4}.get(

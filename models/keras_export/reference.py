@@ -34,9 +34,9 @@ def recording_noise() -> Iterator[Any]:
     noise = RecordedNoise()
 
     def record(
-        kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+        kind: str | bytes, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
-        if graph is None and kind in RANDOM_OPERATIONS:
+        if graph is None and tf.compat.as_str(kind) in RANDOM_OPERATIONS:
             noise.draws.append(outputs[0].numpy())
 
     op_callbacks.add_op_callback(record)

@@ -9,7 +9,21 @@ import numpy as np
 
 from ..graph import ROWS
 from . import functions as f
-from .arrays import concat, cut, every, iota, move_axis, pad, pick, reverse, scatter, stack, take, transpose
+from .arrays import (
+    concat,
+    cut,
+    every,
+    iota,
+    move_axis,
+    pad,
+    pick,
+    reduce,
+    reverse,
+    scatter,
+    stack,
+    take,
+    transpose,
+)
 from .expression import Node, Unsupported, binary, broadcast, constant, reshape, unary, zeros
 from .tf_math import Rule, known, known_list, without_attributes
 
@@ -167,6 +181,25 @@ def _band(x: Node, below: Node, above: Node) -> Node:
     return x
 
 
+def _diagonal(x: Node, offset: Node, _: Node) -> Node:
+    if known_list(offset) != [0]:
+        raise Unsupported("takes a diagonal other than the main one")
+    size = min(x.shape[-2:])
+    square = cut(cut(x, -1, 0, size), -2, 0, size)
+    on_diagonal = f.equal(reshape(iota(size), (size, 1)), iota(size))
+    return reshape(reduce("sum", f.select(on_diagonal, square, 0), [-1]), square.shape[:-1])
+
+
+def _overwrite(x: Node, indices: Node, values: Node) -> Node:
+    written = _scatter_nd(indices, broadcast(constant(1.0), values.shape), x.shape)
+    return f.select(f.greater(written, 0), _scatter_nd(indices, values, x.shape), x)
+
+
+def _bucketize(op: Any, x: Node) -> Node:
+    bounds = np.array(op.get_attr("boundaries"), np.float32)
+    return reshape(len(bounds) - reduce("sum", f.greater(bounds, reshape(x, (*x.shape, 1))), [-1]), x.shape)
+
+
 def _roll(x: Node, shifts: Node, axes: Node) -> Node:
     for shift, axis in zip(known_list(shifts), known_list(axes), strict=True):
         x = concat(_split(x, [-shift % x.shape[axis], -1], axis)[::-1], axis)
@@ -212,6 +245,7 @@ RULES: dict[str, Rule] = without_attributes(
         "Identity": lambda x: x,
         "IdentityN": lambda *xs: list(xs),
         "MatrixBandPart": _band,
+        "MatrixDiagPartV3": _diagonal,
         "OnesLike": lambda x: broadcast(constant(1), x.shape),
         "Pad": padded,
         "PadV2": padded,
@@ -234,12 +268,14 @@ RULES: dict[str, Rule] = without_attributes(
         "TensorListSetItem": lambda items, index, item: items.with_item(known(index), item),
         "TensorListStack": lambda items, _: items.stacked(),
         "TensorScatterAdd": lambda x, indices, values: x + _scatter_nd(indices, values, x.shape),
+        "TensorScatterUpdate": _overwrite,
         "Tile": _tile,
         "Transpose": lambda x, axes: transpose(x, known(axes)),
         "UnsortedSegmentSum": _segment_sum,
         "ZerosLike": lambda x: broadcast(constant(0), x.shape),
     }
 ) | {
+    "Bucketize": _bucketize,
     "GatherV2": lambda op, x, indices, axis: gather(x, indices, known(axis), op.get_attr("batch_dims")),
     "MirrorPad": _mirror_pad,
     "OneHot": _one_hot,

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import get_gradient_function
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
 from ..bundle import Noise
 from . import tf_arrays, tf_images, tf_math
-from .expression import Node, Unsupported, broadcast, constant, placeholder
-from .functions import select
+from .expression import Node, Unsupported, broadcast, constant, placeholder, zeros
+from .functions import select, with_gradient
 from .tf_math import known, known_list
 
 RULES = tf_math.RULES | tf_arrays.RULES | tf_images.RULES
@@ -23,6 +24,8 @@ RANDOM_OPERATIONS: dict[str, Literal["uniform", "normal"]] = {
     "StatelessRandomUniformV2": "uniform",
 }
 _MAX_LOOP_STEPS = 1024
+
+Values = dict[Any, list[Any]]  # the outputs of each operation
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Translator:
                 continue
             inputs = [values[tensor.op][tensor.value_index] for tensor in op.inputs]
             try:
-                result = self._apply(op, inputs, f"{scope}/{op.name}")
+                result = self._apply(op, inputs, values, f"{scope}/{op.name}")
             except Unsupported as error:
                 result = Obstacle(f"{scope}/{op.name}", str(error))
             if isinstance(result, Obstacle):
@@ -66,7 +69,7 @@ class Translator:
             values[op] = results + [missing] * (len(op.outputs) - len(results))
         return [values[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
-    def _apply(self, op: Any, inputs: list[Any], place: str) -> Any:
+    def _apply(self, op: Any, inputs: list[Any], values: Values, place: str) -> Any:
         kind = op.type
         if kind == "Const":
             if op not in self._constants:
@@ -85,7 +88,9 @@ class Translator:
         if obstacle := next((x for x in inputs if isinstance(x, Obstacle)), None):
             return obstacle
         if kind == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
-            return self._custom_gradient(op, inputs, place)
+            return (
+                self._custom_gradient(op, inputs, values, place) if any(x.learns for x in inputs) else inputs
+            )
         if kind in RULES:
             return RULES[kind](op, *inputs)
         if kind == "StatelessRandomGetKeyCounter":
@@ -95,7 +100,9 @@ class Translator:
     def _body(self, op: Any, attribute: str) -> Any:
         name = op.get_attr(attribute).name
         if name not in self._bodies:
-            self._bodies[name] = get_func_graph(op, None, name)
+            # A custom gradient refers to the tensors of the body as it was traced, not of a copy.
+            traced = getattr(op, f"_{attribute}_graph", None)
+            self._bodies[name] = traced or get_func_graph(op, None, name)
         return self._bodies[name]
 
     def _loop(self, op: Any, state: list[Any], place: str) -> Any:
@@ -131,10 +138,35 @@ class Translator:
         self.noise.append((Noise(RANDOM_OPERATIONS[op.type], node.shape), node))
         return node
 
-    def _custom_gradient(self, op: Any, inputs: list[Node], place: str) -> list[Node]:
-        if any(x.learns for x in inputs):
-            raise Unsupported("has a custom gradient; write it with keras.ops.stop_gradient instead")
-        return inputs
+    def _custom_gradient(self, op: Any, inputs: list[Node], values: Values, place: str) -> list[Any]:
+        """The operation's inputs are a function's results, then its arguments. Its gradient is traced too."""
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.outputs]
+        try:
+            with op.graph.as_default():
+                rule = tf.function(lambda *g: get_gradient_function(op)(op, *g), autograph=False)
+                graph = rule.get_concrete_function(*specs).graph
+        except Exception as error:
+            raise Unsupported(f"has a custom gradient that cannot be traced ({error})") from error
+        captured = [
+            _literal(outer.numpy()) if hasattr(outer, "numpy") else values[outer.op][outer.value_index]
+            for outer, _ in graph.captures
+        ]
+        given = [index for index, part in enumerate(graph.structured_outputs) if part is not None]
+
+        def backward(result: int, gradient: Node) -> dict[int, Any]:
+            incoming = [gradient if n == result else zeros(x.shape) for n, x in enumerate(inputs)]
+            parts = dict(zip(given, self._run(graph, incoming + captured, place), strict=True))
+            return {index: part for index, part in parts.items() if inputs[index].learns}
+
+        drawn, results = len(self.noise), []
+        for result, x in enumerate(inputs[: min(given, default=len(inputs))]):
+            trial = backward(result, placeholder(x.shape))
+            obstacle = next((part for part in trial.values() if isinstance(part, Obstacle)), None)
+            parts = lambda g, result=result: list(backward(result, g).values())  # noqa: E731
+            results.append(obstacle or with_gradient(x, [inputs[index] for index in trial], parts))
+        if len(self.noise) > drawn:
+            raise Unsupported("draws random numbers in a custom gradient; draw them in the forward pass")
+        return results
 
 
 def _finds_negative_zero(op: Any) -> bool:
