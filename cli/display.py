@@ -68,9 +68,10 @@ def progress(task: Task) -> Iterator[OnRound]:
 
 
 def show_summary(summary: Summary, run: Path) -> None:
+    refused = f" ({summary.refused} refused or missing)" if summary.refused else ""
     console.print(
         f"\n{summary.rounds} rounds, {summary.updates:,} updates from {summary.devices:,} devices"
-        f"{f' ({summary.refused} refused or missing)' if summary.refused else ''}, {summary.parameters:,} parameters.\n"
+        f"{refused}, {summary.parameters:,} parameters.\n"
     )
     results = table(f"On {summary.evaluated_on}", "model", *(["int8"] if summary.int8_metrics else []))
     for name, value in summary.metrics.items():

@@ -52,5 +52,5 @@ def _explanation(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS:
-        return f"This command needs {error.name}, which a device's install leaves out. Run: pip install '.[coordinator]'"
+        return f"This needs {error.name}, which a device does without. Run: pip install '.[coordinator]'"
     return None

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 SETTLE_S = 1.5  # devices that start together all get into the first draw
 MAX_SETTLE_S = 15.0
+QUIET_WAIT_S = 3.0
 MAX_SURVEY = 1000  # "everyone" is a sample of this size in a larger fleet
 MAX_REFUSED_ATTEMPTS = 5
 MAX_DEADLINE_GROWTH = 16
@@ -54,14 +55,16 @@ class Coordinator:
         self._attempt: _Attempt | None = None
         self._exchanges = self._failed_attempts = self._refused_attempts = self._late_attempts = 0
         self._jobs: list[Action] = []
-        self._started = self._said_waiting = False
+        self._say_waiting_at_s = math.inf
+        self._started = False
         self.address = self._board.address
         self.finished = False
 
     @property
     def wake_at_s(self) -> float:
         return min(
-            self._board.wake_at_s, self._attempt.exchange.wake_at_s if self._attempt else self._opens_at_s()
+            self._board.wake_at_s,
+            self._attempt.exchange.wake_at_s if self._attempt else self._waits_until_s(),
         )
 
     def spent(self) -> Spent:
@@ -87,7 +90,7 @@ class Coordinator:
                 self._board.announce(now_s, finished=True)
                 self.finished = True
             case Done(call):
-                self._call = call
+                self._call, self._say_waiting_at_s = call, now_s + QUIET_WAIT_S
         if self._attempt and now_s >= self._attempt.exchange.closes_at_s:
             self._close(self._attempt, now_s)
         if self._call:
@@ -106,10 +109,10 @@ class Coordinator:
             return self._quorum_of(self._cohort_size)
         return self._fleet_size or self._settings.devices_per_round
 
-    def _opens_at_s(self) -> float:
+    def _waits_until_s(self) -> float:
         online = len(self._board.roster.online)
         if self._call is None or online < self._devices_needed():
-            return math.inf
+            return self._say_waiting_at_s
         if self._exchanges or (self._fleet_size and online >= self._fleet_size):
             return -math.inf
         return min(self._last_join_s + SETTLE_S, self._enough_since_s + MAX_SETTLE_S)
@@ -117,12 +120,12 @@ class Coordinator:
     def _open_if_ready(self, call: Call, now_s: float) -> None:
         roster = self._board.roster
         if len(roster.online) < self._devices_needed():
-            if not self._said_waiting:
+            if now_s >= self._say_waiting_at_s:
                 log.info("Waiting for %d devices; %d online.", self._devices_needed(), len(roster.online))
-            self._said_waiting = True
+                self._say_waiting_at_s = math.inf
             return
         self._enough_since_s = min(self._enough_since_s, now_s)
-        if now_s < self._opens_at_s():
+        if now_s < self._waits_until_s():
             return
         size = MAX_SURVEY if call.everyone else self._settings.devices_per_round
         cohort = roster.draw(size, self._settings.seed, call.round, self._failed_attempts)
@@ -132,7 +135,7 @@ class Coordinator:
         deadline_s = self._settings.deadline_s * min(2**self._late_attempts, MAX_DEADLINE_GROWTH)
         exchange = Exchange(self._exchanges, cohort, now_s, deadline_s)
         self._attempt = _Attempt(call, exchange, order, accumulator, self._quorum_of(len(cohort)))
-        self._call, self._said_waiting = None, False
+        self._call, self._say_waiting_at_s = None, math.inf
         if self._began_s is None:
             self._began_s = now_s - self._elapsed_s
         for name in cohort:
@@ -222,13 +225,13 @@ class Coordinator:
                 Outcome(attempt.accumulator, len(exchange.invited), exchange.accepted, refused, self.spent())
             )
             return
-        self._call = attempt.call
+        self._call, self._say_waiting_at_s = attempt.call, now_s + QUIET_WAIT_S
         self._failed_attempts += 1
         self._late_attempts += exchange.timed_out(now_s)
         self._refused_attempts += len(exchange.invited) - len(exchange.refused) < attempt.quorum
         shortfall = (
-            f"Round {attempt.call.round} needs {attempt.quorum} of its {len(exchange.invited)} devices and got "
-            f"{len(exchange.accepted)}. {_commonest(refused)}"
+            f"Round {attempt.call.round} needs {attempt.quorum} of its {len(exchange.invited)} devices "
+            f"and got {len(exchange.accepted)}. {_commonest(refused)}"
         )
         if self._refused_attempts == MAX_REFUSED_ATTEMPTS:
             raise FedlingError(f"{shortfall} Finished rounds are kept.")

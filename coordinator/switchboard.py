@@ -189,8 +189,8 @@ class Switchboard:
             if other.verifying_key != self._keys.verifying_key:
                 if now_s - self._started_s < min(NEWCOMER_S, other.uptime_ms / 1000):
                     raise FedlingError(
-                        f"Another coordinator leads the fleet on {self._topics.announcement}. Stop it, or give "
-                        "this fleet a prefix of its own, as in mqtt://127.0.0.1:1883/second."
+                        f"Another coordinator leads the fleet on {self._topics.announcement}. Stop it, or "
+                        "give this fleet a prefix of its own, as in mqtt://127.0.0.1:1883/second."
                     )
                 self.refusals.note("an announcement", "it is another coordinator's", now_s)
             elif other.epoch == self._epoch and not other.finished:

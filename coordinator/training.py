@@ -1,8 +1,8 @@
-"""The run as one federated computation: scale the features, then train, commit and evaluate, round by round."""
+"""The run as one federated computation: scale the features, then train, commit and evaluate each round."""
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 
 import msgspec
@@ -86,7 +86,7 @@ class Training:
         self.assets = Assets(self.checkpoint.assets)
         self._setting = self._setting_for(self.assets)
         self.last_record = next(reversed(folder.history()), None) if folder else None
-        self._computation = self._run()
+        self._computation: Coroutine[Collect, Aggregate | None, None] | None = None
 
     def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
         """Both halves of a call's aggregator, for one attempt at it."""
@@ -98,7 +98,7 @@ class Training:
 
     def advance(self, outcome: Outcome | None) -> Call | None:
         """Run on to the next exchange, or to the end."""
-        self._outcome = outcome
+        self._outcome, self._computation = outcome, self._computation or self._run()
         aggregate: Aggregate | None = outcome.accumulator.report() if outcome else None
         try:
             collect = self._computation.send(aggregate)

@@ -26,7 +26,7 @@ def run_device(
 ) -> None:
     """Take part in the broker's runs with the file or folder `data`, which never leaves this device.
 
-    It returns only with `once`, when a run has finished. With `wait`, a broker that is not yet up is no error.
+    It returns only with `once`, when a run has finished. With `wait`, the broker need not be up yet.
     """
     address = Broker.on_loopback(broker)
     check_name(name)

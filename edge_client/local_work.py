@@ -17,7 +17,7 @@ from .state import Holdings, StateFolder
 
 log = logging.getLogger(__name__)
 
-DIVERGED = "its training gave non-finite numbers. Lower learning_rate, or set standardize = true if features are large"
+DIVERGED = "its training gave non-finite numbers. Lower learning_rate, or set standardize = true"
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,10 @@ class LocalWork:
         self, order: Order, round: int, model: Model, cancelled: Callable[[], bool]
     ) -> bytes | Declined:
         assets, reading = self._assets, self._assets.reading
-        examples = reading.scaled(self._data.read(reading.schema, assets.bundle.signature))
-        train, held_out = split_holdout(examples, reading.schema)
+        train, held_out = split_holdout(
+            self._data.read(reading.schema, assets.bundle.signature), reading.schema
+        )
+        train, held_out = reading.scaled(train), reading.scaled(held_out)
         if not len(train):
             return Declined("it has no data yet")
         rng = np.random.default_rng((order.seed, round, *digest(self.name.encode())))

@@ -8,7 +8,7 @@ import msgspec
 
 from ..foundation import FedlingError, digest
 from ..models.bundle import Export
-from ..models.data import Schema, peek, read_examples, resolve_schema
+from ..models.data import Schema, read_examples, resolve_schema
 from ..models.examples import Examples
 from ..models.keras_export import ModelSource, export_source
 from .task import Task
@@ -52,7 +52,7 @@ def prepare(task: TaskLike) -> Prepared:
             raise FedlingError(
                 f"[data] {key} names {path}, which does not exist. Paths start at the task file."
             )
-    source = _source_of(task)
+    source = task.model_source()
     exported = export_source(source, task.training.batch_size)
     signature = exported.bundle.signature
     schema = resolve_schema(task.data, signature)
@@ -63,12 +63,7 @@ def prepare(task: TaskLike) -> Prepared:
 def export(task: TaskLike, out: str | os.PathLike[str]) -> Export:
     """Build the task's bundle, check it against Keras, and write it to `out`."""
     task = load_task(task)
-    exported = export_source(_source_of(task), task.training.batch_size)
+    exported = export_source(task.model_source(), task.training.batch_size)
     Path(out).parent.mkdir(parents=True, exist_ok=True)
     exported.save(Path(out))
     return exported
-
-
-def _source_of(task: Task) -> ModelSource:
-    shapes = peek(task.data)
-    return task.model_source(shapes.input_shapes, shapes.outputs)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess, LocalSgd, fed_avg
-from ..models.data import DataSettings
+from ..models.data import DataSettings, peek
 from ..models.keras_export import ModelSource
 from ..quantization import PRESETS, Compression
 
@@ -38,11 +38,20 @@ class TrainingSettings(_Table, frozen=True, kw_only=True):
     proximal: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
     server_optimizer: str = "sgd"
     server_learning_rate: Rate | None = None
+    server_momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     evaluate_every: Whole | None = None
     wait_for_devices: Whole | None = None
     deadline_s: Annotated[float, Meta(gt=0, le=7 * 86_400)] = 120.0
     quorum: Annotated[float, Meta(gt=0, le=1)] = 0.5
+
+    def __post_init__(self) -> None:
+        if self.server_momentum is not None and not hasattr(
+            SERVER_OPTIMIZERS[self.server_optimizer], "momentum"
+        ):
+            raise ValueError(
+                f"server_optimizer {self.server_optimizer!r} has no server_momentum. Remove one of them"
+            )
 
 
 class CompressionSettings(_Table, frozen=True, kw_only=True):
@@ -78,17 +87,14 @@ class Task(_Table, frozen=True, kw_only=True):
     topology: TopologySettings = TopologySettings()
     simulation: SimulationSettings = SimulationSettings()
 
-    def model_source(self, input_shapes: tuple[Shape, ...] | None, outputs: int | None) -> ModelSource:
-        """The model, sized by the task where it speaks and by the data otherwise."""
-        model = self.model
-        shapes = model.input_shapes or ((model.input_shape,) if model.input_shape else input_shapes)
+    def model_source(self) -> ModelSource:
+        """The model, sized by the task where it speaks and by the data on this machine otherwise."""
+        model, found = self.model, peek(self.data)
+        shapes = model.input_shapes or ((model.input_shape,) if model.input_shape else found.input_shapes)
+        # Whole-number labels look like classes, but the zoo's regression predicts them as values.
+        outputs = model.outputs or (found.values if model.source == "maintenance" else found.outputs)
         return ModelSource(
-            model.source,
-            model.size,
-            shapes,
-            model.outputs or outputs,
-            self.training.seed,
-            model.custom_objects,
+            model.source, model.size, shapes, outputs, self.training.seed, model.custom_objects
         )
 
     def process(self, compression: Compression | None = None) -> LearningProcess:
@@ -96,8 +102,10 @@ class Task(_Table, frozen=True, kw_only=True):
         local = LocalSgd(
             training.learning_rate, training.local_epochs, training.local_steps, training.proximal or None
         )
-        rate = () if training.server_learning_rate is None else (training.server_learning_rate,)
-        server = SERVER_OPTIMIZERS[training.server_optimizer](*rate)
+        given = {"learning_rate": training.server_learning_rate, "momentum": training.server_momentum}
+        server = SERVER_OPTIMIZERS[training.server_optimizer](
+            **{k: v for k, v in given.items() if v is not None}
+        )
         return fed_avg(
             local, server, RULES[self.aggregation.rule], compression or PRESETS[self.compression.preset]
         )
@@ -116,5 +124,15 @@ CHOICES: dict[tuple[str, str], list[Any]] = {
 
 # Where a zoo model needs other [training] defaults than the general ones.
 ZOO_TRAINING: dict[str, dict[str, Any]] = {
-    "keyboard": {"rounds": 150, "batch_size": 16, "learning_rate": 1.0, "server_optimizer": "adam"},
+    "keyboard": {
+        "rounds": 200,
+        "batch_size": 16,
+        "local_steps": 6,
+        "learning_rate": 1.0,
+        "evaluate_every": 10,
+    },
+}
+# These apply only together, so not to a task that chooses another server optimizer.
+ZOO_SERVER: dict[str, dict[str, Any]] = {
+    "keyboard": {"server_optimizer": "adam", "server_learning_rate": 0.02, "server_momentum": 0.7},
 }

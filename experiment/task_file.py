@@ -10,7 +10,7 @@ import msgspec
 
 from ..foundation import FedlingError, did_you_mean
 from ..models.zoo import ZOO
-from .task import CHOICES, ZOO_TRAINING, Task
+from .task import CHOICES, ZOO_SERVER, ZOO_TRAINING, Task
 
 MAX_TASK_BYTES = 1024 * 1024
 _PATH_KEYS = (("data", "train"), ("data", "test"), ("data", "public"), ("model", "custom_objects"))
@@ -23,7 +23,7 @@ TaskLike = Task | str | os.PathLike[str]
 
 
 def load_task(task: TaskLike, **changes: dict[str, Any]) -> Task:
-    """Read a task file, or the `task.toml` in a folder. `load_task(task, training={"seed": 1})` changes keys."""
+    """Read a task file, or a folder's `task.toml`. `load_task(task, training={"seed": 1})` changes keys."""
     if isinstance(task, Task):
         return _checked(_merged(msgspec.to_builtins(task), changes), "The task", Path.cwd())
     path = Path(task)
@@ -61,7 +61,11 @@ def _checked(tables: dict[str, Any], where: str, folder: Path) -> Task:
     if not isinstance(source, str):
         raise FedlingError(f'{where} names no model. Add source = "model.keras" under [model].')
     tables = _merged(tables, {"model": {"source": _resolved_source(source, where, folder)}})
-    tables["training"] = ZOO_TRAINING.get(tables["model"]["source"], {}) | tables.get("training", {})
+    source, training = tables["model"]["source"], tables.get("training", {})
+    server = ZOO_SERVER.get(source, {})
+    if training.get("server_optimizer") not in (None, server.get("server_optimizer")):
+        server = {}
+    tables["training"] = ZOO_TRAINING.get(source, {}) | server | training
     for table, key in _PATH_KEYS:
         if isinstance(value := tables.get(table, {}).get(key), str):
             tables = _merged(tables, {table: {key: str(folder / Path(value).expanduser())}})

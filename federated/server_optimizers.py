@@ -36,7 +36,7 @@ class Momentum:
 @dataclass(frozen=True)
 class Adagrad:
     learning_rate: float = 0.03
-    epsilon: float = 1e-4
+    epsilon: float = 1e-7
 
     def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
         squares = state.get("squares", 0.0) + update * update
@@ -46,15 +46,15 @@ class Adagrad:
 @dataclass(frozen=True)
 class Adam:
     learning_rate: float = 0.01
-    beta_1: float = 0.9
+    momentum: float = 0.9
     beta_2: float = 0.99
-    epsilon: float = 1e-4
+    epsilon: float = 1e-7
 
     def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
         steps = state.get("steps", 0) + 1
-        mean = self.beta_1 * state.get("mean", 0.0) + (1 - self.beta_1) * update
+        mean = self.momentum * state.get("mean", 0.0) + (1 - self.momentum) * update
         squares = self._squares(state.get("squares", 0.0), update * update)
-        rate = self.learning_rate * (1 - self.beta_2**steps) ** 0.5 / (1 - self.beta_1**steps)
+        rate = self.learning_rate * (1 - self.beta_2**steps) ** 0.5 / (1 - self.momentum**steps)
         return {"steps": steps, "mean": mean, "squares": squares}, rate * mean / (
             np.sqrt(squares) + self.epsilon
         )

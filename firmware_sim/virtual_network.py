@@ -61,12 +61,13 @@ class VirtualNetwork:
                 self._alarms.set(number, self.now_s + delay_s)
 
     def run(self, until: Callable[[], bool], until_s: float = math.inf) -> None:
+        """Go on until the condition holds, the time comes, or nothing more can happen."""
         while not until():
             if self._events:
                 self._dispatch(*self._events.popleft())
                 continue
             if self._alarms.next_s >= until_s:
-                self.now_s = until_s
+                self.now_s = until_s if until_s < math.inf else self.now_s
                 return
             self.now_s = max(self.now_s, self._alarms.next_s)
             for key in self._alarms.pop_due(self.now_s):

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.fleets import write_task
+from support.processes import Command, Mosquitto
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -29,3 +32,31 @@ def private_cache(tmp_path_factory):
 def tflite_runtime_python():
     """A Python with Fedling and tflite-runtime, but neither LiteRT nor TensorFlow. `make test` builds it."""
     return require(shutil.which(ROOT / ".venv-tflite/bin/python"), "the tflite-runtime environment")
+
+
+@pytest.fixture
+def mosquitto(tmp_path):
+    """A real Mosquitto on loopback."""
+    program = require(shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin"), "mosquitto")
+    with Mosquitto(program, tmp_path) as broker:
+        yield broker
+
+
+@pytest.fixture
+def task(tmp_path):
+    """The file of a small task: four devices whose data a linear rule labels."""
+    return write_task(tmp_path / "task")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `fedling ...` in the background, and ends whatever is left when the test does."""
+    commands = []
+
+    def start(*arguments, **options):
+        commands.append(Command(arguments, tmp_path / f"command-{len(commands)}.log", **options))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        command.kill()

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-slow lint
+
+demo: .venv/.demo
+	$(BIN)/fedling demo
+
+test: .venv/.dev .venv-tflite/.ready
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: .venv/.dev .venv-tflite/.ready
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fedling needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv. TensorFlow is large, so the first time takes a few minutes."
+	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+# The interpreter of 32-bit Raspberry Pi OS. Its wheels end at Python 3.11; without it, its tests skip.
+.venv-tflite/.ready: pyproject.toml constraints.txt
+	rm -rf .venv-tflite
+	if [ "$$(uname)" = Linux ] && python3.11 -m venv .venv-tflite; then \
+		.venv-tflite/bin/python $(PIP_INSTALL) tflite-runtime==2.14.0 numpy==1.26.4 && \
+		.venv-tflite/bin/python $(PIP_INSTALL) --constraint constraints.txt click cryptography msgspec paho-mqtt && \
+		.venv-tflite/bin/python $(PIP_INSTALL) --no-deps --editable . ; \
+	else mkdir -p .venv-tflite; fi
+	@touch $@

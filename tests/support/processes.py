@@ -1,0 +1,129 @@
+"""Real processes and sockets for tests, all on loopback."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+
+def wait_for(condition, what="the condition", timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fedling(*arguments, **options):
+    command = [sys.executable, "-m", "fedling.cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+class Command:
+    def __init__(self, arguments, log, python=sys.executable):
+        self._log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [python, "-m", "fedling.cli", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=log.parent,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def says(self, text):
+        wait_for(
+            lambda: text in self.output or self.process.poll() is not None,
+            lambda: f"{text!r} in {self.output}",
+        )
+        assert text in self.output, self.output
+
+    def succeeds(self):
+        assert self.process.wait(300) == 0, self.output
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Mosquitto:
+    def __init__(self, program, folder):
+        self.port = free_port()
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        self._program, self._config = program, folder / "mosquitto.conf"
+
+    def start(self, settings=""):
+        self._config.write_text(
+            f"listener {self.port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\nuser root\n{settings}"
+        )
+        self._process = subprocess.Popen([self._program, "-c", self._config], stderr=subprocess.DEVNULL)
+        wait_for(self._listens, "Mosquitto")
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def restart(self, settings=""):
+        self.stop()
+        self.start(settings)
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class CountingProxy:
+    """Forwards TCP to a local port and counts the bytes each way."""
+
+    def __init__(self, port):
+        self._port, self._counts = port, []
+        self._server = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def bytes(self, direction):
+        return sum(count for way, count in self._counts if way == direction)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._server.accept()
+                far = socket.create_connection(("127.0.0.1", self._port))
+                for source, sink, direction in ((near, far, "up"), (far, near, "down")):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=(source, sink, direction), daemon=True).start()
+
+    def _pump(self, source, sink, direction):
+        with source, contextlib.suppress(OSError):
+            try:
+                while data := source.recv(65536):
+                    self._counts.append((direction, len(data)))
+                    sink.sendall(data)
+            finally:
+                sink.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
