@@ -41,7 +41,7 @@ _announced = False
 
 
 def open_interpreter(model: bytes) -> Any:
-    """A one-thread interpreter with its tensors allocated. Raises ValueError or RuntimeError on a bad file."""
+    """A one-thread interpreter, ready to run. Raises ValueError or RuntimeError on a bad file."""
     global _announced
     interpreter = _interpreter_class()(model_content=model, num_threads=1)
     if _announced:

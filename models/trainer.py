@@ -1,5 +1,6 @@
 """Trains, evaluates and runs a bundle on the stock TFLite interpreter."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +10,13 @@ from ..foundation import FedlingError, Refusal
 from .bundle import Bundle
 from .examples import Examples
 from .flatbuffer import Flatbuffer
-from .graph import with_rows
+from .graph import Graph, with_rows
 from .interpreter import open_interpreter
 
-# An interpreter serves one graph at one number of rows. Opening one takes milliseconds and each holds
-# its own activations, so only the most recently used are kept.
-_OPEN_INTERPRETERS = 3
+# An interpreter serves one graph at one number of rows. Opening one takes milliseconds, and each holds
+# its own activations. A device's budget has room for a few small ones, or one large one at a time.
+_DEVICE_BUDGET_BYTES = 12 * 2**20
+_OPERATOR_BYTES = 8 * 2**10  # what the interpreter and XNNPACK keep for each
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class _Session:
             self._interpreter = open_interpreter(file.for_rows(rows))
         except (ValueError, RuntimeError) as error:
             raise Refusal(f"the interpreter rejects the bundle's {name} graph: {error}") from error
-        self.rows = rows
+        self.rows, self.footprint_bytes = rows, _footprint_bytes(graph, rows)
         self.inputs = [self._interpreter.tensor(tensor) for tensor in graph.inputs]
         self.outputs = [self._interpreter.tensor(tensor) for tensor in graph.outputs]
         self._noise = [(draw.kind, with_rows(draw.shape, rows)) for draw in bundle.noise.get(name, ())]
@@ -61,8 +63,9 @@ class _Session:
 class Trainer:
     """Holds nothing between calls that affects a result. Use it from one thread at a time."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.bundle = bundle
+    def __init__(self, bundle: Bundle, memory_bytes: int = _DEVICE_BUDGET_BYTES) -> None:
+        """`memory_bytes` is roughly how much may go to interpreters that are kept open between uses."""
+        self.bundle, self._memory_bytes = bundle, memory_bytes
         self._trainable = sum(tensor.trainable for tensor in bundle.tensors)
         self._files: dict[str, Flatbuffer] = {}
         self._sessions: dict[tuple[str, int], _Session] = {}
@@ -94,6 +97,7 @@ class Trainer:
             for batch in batches:
                 if session is None or session.rows != len(batch):
                     collect()
+                    session = None  # so that its memory can go to the next
                     session = self._session("train", len(batch))
                     session.write(parts)
                 session.write([*(column[batch] for column in columns), *session.draw(rng), scale], len(parts))
@@ -135,8 +139,8 @@ class Trainer:
     ) -> np.ndarray:
         """The state of Keras's metrics after these rows. The states of several devices add up."""
         sums = np.zeros(self.bundle.sums_size, np.float64)
-        for session in self._sweep("evaluate", weights, self._columns(examples), rng):
-            sums += session.outputs[0]()
+        for (increase,) in self._sweep("evaluate", weights, self._columns(examples), rng):
+            sums += increase
         return sums
 
     def metrics(self, sums: np.ndarray) -> dict[str, float]:
@@ -154,26 +158,24 @@ class Trainer:
         """`rng` matters only to a model that draws random numbers outside training."""
         _check_shapes(x, [spec.shape for spec in self.bundle.signature.inputs])
         graph = self.bundle.graphs["predict"]
-        pieces = [[np.empty(with_rows(graph.shape(tensor), 0), np.float32)] for tensor in graph.outputs]
-        for session in self._sweep("predict", weights, x, rng):
-            for slot, piece in enumerate(pieces):
-                piece.append(session.outputs[slot]().copy())
-        return tuple(np.concatenate(piece) for piece in pieces)
+        no_rows = [np.empty(with_rows(graph.shape(tensor), 0), np.float32) for tensor in graph.outputs]
+        return tuple(map(np.concatenate, zip(no_rows, *self._sweep("predict", weights, x, rng), strict=True)))
 
     def _sweep(
         self, name: str, weights: np.ndarray, columns: Sequence[np.ndarray], rng: np.random.Generator | None
-    ) -> Iterator[_Session]:
-        """Run a graph over all rows, in order, yielding after each batch."""
+    ) -> Iterator[list[np.ndarray]]:
+        """Run a graph over all rows, in order, yielding each batch's outputs."""
         parts, session = self.bundle.split(weights), None
         rng = rng or np.random.default_rng(0)
         for start in range(0, len(columns[0]), self.bundle.batch_size):
             batch = [column[start : start + self.bundle.batch_size] for column in columns]
             if session is None or session.rows != len(batch[0]):
+                session = None  # so that its memory can go to the next
                 session = self._session(name, len(batch[0]))
                 session.write(parts)
             session.write([*batch, *session.draw(rng)], len(parts))
             session.run()
-            yield session
+            yield [output().copy() for output in session.outputs]
 
     def _columns(self, examples: Examples) -> list[np.ndarray]:
         """The arrays that a graph takes after the weights."""
@@ -199,16 +201,23 @@ class Trainer:
             raise ValueError(f"a batch has 1 to {self.bundle.batch_size} rows, not {rows}")
         session = self._sessions.pop((name, rows), None)
         if session is None:
-            self._make_room()
+            room = self._memory_bytes - _footprint_bytes(self.bundle.graphs[name], rows)
+            while self._sessions and sum(kept.footprint_bytes for kept in self._sessions.values()) > room:
+                del self._sessions[next(iter(self._sessions))]  # the least recently used
             if name not in self._files:
                 self._files[name] = Flatbuffer(self.bundle.graphs[name], self.bundle.constants)
             session = _Session(self.bundle, name, self._files[name], rows)
         self._sessions[name, rows] = session
         return session
 
-    def _make_room(self) -> None:
-        if len(self._sessions) >= _OPEN_INTERPRETERS:
-            del self._sessions[next(iter(self._sessions))]
+
+def _footprint_bytes(graph: Graph, rows: int) -> int:
+    """An estimate: the leaves and their gradients, and a few of the largest activations."""
+    leaves, results = (
+        [math.prod(with_rows(part.shape, rows)) for part in parts]
+        for parts in (graph.leaves, graph.operators)
+    )
+    return 4 * (2 * sum(leaves) + 4 * max(results, default=0)) + _OPERATOR_BYTES * len(graph.steps)
 
 
 def _check_shapes(arrays: Sequence[np.ndarray], shapes: list[tuple[int, ...]]) -> None:

@@ -41,7 +41,7 @@ class StepTime:
     litert_ms: float
     keras_ms: float
     keras_xla_ms: float | None  # None when XLA cannot compile the model
-    peak_memory_bytes: int  # of a process that trains and evaluates it without TensorFlow
+    peak_memory_bytes: int  # of a process with the agent's libraries that trains it without TensorFlow
 
     @property
     def speedup(self) -> float:

@@ -24,7 +24,7 @@ Scaling = Sequence[tuple[np.ndarray, np.ndarray] | None]
 
 
 def load_model(source: ModelSource) -> Any:
-    """The compiled keras.Model. Seeds Python's, numpy's and Keras's global generators from the source."""
+    """The compiled keras.Model. Its initial weights follow from the source's seed."""
     with quiet_tensorflow():
         return build_model(source)
 

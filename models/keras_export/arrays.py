@@ -13,8 +13,10 @@ from .expression import (
     broadcast,
     common_shape,
     constant,
+    is_time_step,
     make,
     reshape,
+    sliced_like,
     uniform_value,
     zeros,
 )
@@ -165,6 +167,8 @@ def iota(count: int) -> Node:
 def matmul(a: Node, b: Node) -> Node:
     if b.rank == 2 and a.rank > 2:
         return reshape(matmul(reshape(a, (-1, a.shape[-1])), b), (*a.shape[:-1], b.shape[1]))
+    if is_time_step(a) and b.rank == 2 and b.size < ROWS // 2:  # one product for all steps' inputs
+        return sliced_like(a, matmul(a.inputs[0], b))
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     if any(uniform_value(x) == 0 and other.finite for x, other in ((a, b), (b, a))):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .arrays import concat, cut, every, matmul, pad, pick
-from .expression import Node, Shape, constant, in_order, make, placeholder, reshape
+from .expression import Node, Shape, constant, in_order, make, placeholder, reshape, unary
 from .gradients import gradients
 
 
@@ -112,6 +112,9 @@ def transposed(linear: Callable[[Node], Node], shape: Shape, y: Node) -> Node:
 def max_pool(x: Node, windows: Sequence[Window]) -> Node:
     if len(windows) == 2 and not x.learns:
         return _builtin("max_pool", x, windows, x.shape[-1])
+    source = x.inputs[0] if x.op == "reshape" else x
+    if source.op == "relu":  # the same values and gradients, with the ReLU on a fraction of the entries
+        return unary("relu", max_pool(reshape(source.inputs[0], x.shape), windows))
     # Last axis first and earlier taps winning: a tie goes to the first in row-major order, as in Keras.
     for axis in range(len(windows), 0, -1):
         taps = windows[axis - 1].taps(x, axis, fill=-1e38)

@@ -160,7 +160,7 @@ class _Check:
         for name, value in values.items():
             if not agrees(ours.get(name, np.inf), value, 1e-5):
                 return FedlingError(
-                    f"The metric {name!r} cannot be exported: its state does not add up across batches, and so "
-                    "not across devices. Keep only sums and counts in it, or leave it out of compile()."
+                    f"The metric {name!r} cannot be exported: its state does not add up across batches, "
+                    "and so not across devices. Keep only sums and counts in it, or leave it out."
                 )
         return None

@@ -178,6 +178,8 @@ def _infer_facts(node: Node) -> None:
 def known_finite(x: Node, *sources: Node) -> Node:
     """Record that `x`, whatever its parts look like, is finite when its sources are."""
     x.finite |= x.value is None and all(source.finite for source in sources)
+    if x.op in ("reshape", "broadcast"):
+        known_finite(x.inputs[0], *sources)
     return x
 
 
@@ -210,6 +212,17 @@ _BINARY: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 
 
+def is_time_step(x: Node) -> bool:
+    """Whether `x` is one step's rows out of a matrix that holds every step's, as in an unrolled loop."""
+    return x.op == "slice" and x.rank == 2 and x.attr[0] == 0 and x.shape[0] == ROWS
+
+
+def sliced_like(x: Node, whole: Node) -> Node:
+    """The same slice as `x` is, of another array."""
+    axis = x.attr[0]
+    return make("slice", [whole], (*whole.shape[:axis], x.shape[axis], *whole.shape[axis + 1 :]), x.attr)
+
+
 def unary(op: str, x: Node) -> Node:
     if (op == "stop" and not x.learns) or (op in ("floor", "round") and x.whole):
         return x
@@ -217,6 +230,10 @@ def unary(op: str, x: Node) -> Node:
         return x
     if x.op == "broadcast":
         return broadcast(unary(op, x.inputs[0]), x.shape)
+    if x.op == "reshape":
+        return reshape(unary(op, x.inputs[0]), x.shape)
+    if op == "logistic" and x.op == "slice" and x.attr[0] == 1 and 4 * x.size == x.inputs[0].size:
+        return sliced_like(x, unary(op, x.inputs[0]))  # an LSTM's three gates in one operation
     return make(op, [x], x.shape, fold=_UNARY[op])
 
 
@@ -227,6 +244,25 @@ def common_shape(*shapes: Shape) -> Shape:
             raise Unsupported("needs a fixed number of rows in a batch")
         result.append(distinct.pop() if distinct else 1)
     return tuple(result[::-1])
+
+
+def regrouped(part: Shape, whole: Shape, target: Shape) -> Shape | None:
+    """The shape that broadcasts against `target` as `part` does against its reshape `whole`, if one does."""
+    if math.prod(part) == math.prod(whole):
+        return target
+    pairs = [(p == 1, n) for p, n in zip(part, whole, strict=True) if n != 1]
+    runs = [
+        [spread, math.prod(n for _, n in run)] for spread, run in itertools.groupby(pairs, lambda p: p[0])
+    ]
+    result = []
+    for size in target:
+        if size != 1 and (size == 0 or not runs or runs[0][1] % size):
+            return None
+        result.append(1 if size == 1 or runs[0][0] else size)
+        if size != 1:
+            runs[0][1] //= size
+            runs = runs[1:] if runs[0][1] == 1 else runs
+    return tuple(result)
 
 
 def binary(op: str, left: Any, right: Any) -> Node:
@@ -246,6 +282,17 @@ def binary(op: str, left: Any, right: Any) -> Node:
             return zeros(shape)
         if op == "pow" and number in (2, 3):
             return broadcast(a * a if number == 2 else a * a * a, shape)
+        if a.op == "reshape" and a.shape == shape and b.size < a.size:
+            # Reshapes sink below arithmetic, where they meet and cancel.
+            inner = a.inputs[0]
+            if (along := regrouped((1,) * (a.rank - b.rank) + b.shape, shape, inner.shape)) is not None:
+                return reshape(binary(op, inner, reshape(b, along)), shape)
+        if op == "add" and a.rank == 2 and b.shape == a.shape[1:]:
+            # A recurrence's bias is added to all steps' inputs at once.
+            if is_time_step(a):
+                return sliced_like(a, a.inputs[0] + b)
+            if a.op == "add" and is_time_step(a.inputs[0]):
+                return (a.inputs[0] + b) + a.inputs[1]
         if op == "mul" and a.op == "mul" and math.prod(common_shape(a.inputs[1].shape, b.shape)) < a.size:
             return a.inputs[0] * (a.inputs[1] * b)  # one pass over the large operand, not two
     return make(op, [a, b], shape, fold=_BINARY[op])

@@ -8,16 +8,16 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from ...foundation import FedlingError
 from ..examples import Examples
 from ..inference import TfliteModel
 from .exporter import agrees, prepared, probe
-from .expression import Node
 from .interface import Interface, describe
 from .reference import keras_outputs, metric_values
 from .refusals import keras_errors
-from .tflite_file import full_int8, int8_weights, named_file
+from .tflite_file import full_int8, int8_weights, named_file, standardizing
 from .tracing import Tracer
 
 Scaling = Sequence[tuple[np.ndarray, np.ndarray] | None]
@@ -40,18 +40,18 @@ def finish(
     inputs = interface.signature.inputs
     scaling = scaling or [None] * len(inputs)
 
-    def standardized(x: list[Node]) -> list[Node]:
-        return [n if s is None else (n - s[0]) * (1 / s[1]) for n, s in zip(x, scaling, strict=True)]
-
-    graph = tracer.inference(standardized)
+    graph = tracer.inference()
     targets = dict(zip(interface.supervised, interface.signature.targets, strict=True))
     outputs = [targets[n].name if n in targets else f"output_{n + 1}" for n in range(len(graph.outputs))]
-    tflite = named_file(graph, tracer.constants.contents(), [spec.name for spec in inputs], outputs)
+    plain = named_file(graph, tracer.constants.contents(), [spec.name for spec in inputs], outputs)
+    tflite = standardizing(plain, scaling)
     _check(model, interface, scaling, tflite)
-    int8 = int8_weights(tflite)
+    int8 = None
     if calibration is not None and len(calibration):
         rows = np.random.default_rng(0).permutation(len(calibration))[:_CALIBRATION_ROWS]
-        int8 = full_int8(tflite, calibration.take(rows).x) or int8
+        int8 = full_int8(plain, _standardized(calibration.take(rows).x, scaling))
+    # Standardizing is added last and stays float: raw features of unlike sizes cannot share an int8 scale.
+    int8 = standardizing(int8 or int8_weights(plain), scaling)
     if any(s is not None for s in scaling):
         model = _with_scaling(model, interface, scaling)
     with tempfile.TemporaryDirectory() as folder, keras_errors(f"Keras cannot save {model.name!r}"):
@@ -70,6 +70,11 @@ def _assign(variables: Sequence[Any], weights: np.ndarray) -> None:
         variable.assign(values.reshape(variable.shape))
 
 
+def _standardized(x: Sequence[np.ndarray], scaling: Scaling) -> list[np.ndarray]:
+    pairs = zip(x, scaling, strict=True)
+    return [v if s is None else ((v - s[0]) / s[1]).astype(np.float32) for v, s in pairs]
+
+
 def _check(model: Any, interface: Interface, scaling: Scaling, tflite: bytes) -> None:
     rng, runner = np.random.default_rng(0), TfliteModel(tflite)
     for _ in range(3):  # rounding may tip a comparison on one batch
@@ -77,7 +82,7 @@ def _check(model: Any, interface: Interface, scaling: Scaling, tflite: bytes) ->
         raw = [
             v if s is None else (v * s[1] + s[0]).astype(np.float32) for v, s in zip(x, scaling, strict=True)
         ]
-        seen = [v if s is None else (v - s[0]) / s[1] for v, s in zip(raw, scaling, strict=True)]
+        seen = _standardized(raw, scaling)
         expected = [keras_outputs(model, interface, [v[row : row + 1] for v in seen]) for row in range(2)]
         found = runner.predict(*(v[:2] for v in raw))
         if all(agrees(ours, np.concatenate(theirs)) for ours, *theirs in zip(found, *expected, strict=True)):
@@ -113,14 +118,20 @@ def _with_scaling(model: Any, interface: Interface, scaling: Scaling) -> Any:
 
 
 def measure(model: Any, input_shapes: Shapes, tflite: bytes, examples: Examples) -> dict[str, float]:
+    if not len(examples):
+        return {}
     interface, runner = describe(model, input_shapes), TfliteModel(tflite)
-    loss_sum = 0.0
+    sample = keras.tree.flatten(model.predict_step((interface.pack_x(examples.take(slice(1)).x),)))
+    masked, loss_sum = any(get_keras_mask(output) is not None for output in sample), 0.0
     for start in range(0, len(examples), _MEASURED_AT_ONCE):
         batch = examples.take(slice(start, start + _MEASURED_AT_ONCE))
         x, y, weight = interface.pack(batch)
         outputs = list(map(tf.constant, runner.predict(*batch.x)))
+        if masked:  # a .tflite file gives values alone, so the masks come from Keras
+            for output, own in zip(outputs, keras.tree.flatten(model.predict_step((x,))), strict=True):
+                set_keras_mask(output, get_keras_mask(own))
         y_pred = keras.tree.pack_sequence_as(interface.output_dtypes, outputs)
         if model._compile_loss is not None:
             loss_sum += float(model._compile_loss(y, y_pred, weight)) * len(batch)
         model.compute_metrics(x, y, y_pred, weight)
-    return metric_values(model) | {"loss": loss_sum / max(len(examples), 1)}
+    return metric_values(model) | {"loss": loss_sum / len(examples)}

@@ -62,9 +62,19 @@ def select(truth: Node, if_true: Any, if_false: Any) -> Node:
     shape = common_shape(truth.shape, a.shape, b.shape)
     if (known := uniform_value(truth)) is not None:
         return broadcast(a if known else b, shape)
-    if a.finite and b.finite:
-        return a * truth + b * negation(truth)
-    return make("select", [truth, a, b], shape)
+    if not (a.finite and b.finite):
+        return make("select", [truth, a, b], shape)
+    value = a * truth + b * negation(truth)
+    if not value.learns:
+        return value
+    # The gradient may be infinite though the values are not, as under sqrt(where(x > 0, x, 0)).
+    return with_gradient(value, [a, b], lambda g: [only_where(truth, g), only_where(negation(truth), g)])
+
+
+def only_where(truth: Node, gradient: Node) -> Node:
+    if gradient.finite:
+        return gradient * truth
+    return make("select", [truth, gradient, constant(0.0)], common_shape(truth.shape, gradient.shape))
 
 
 def divide_no_nan(a: Node, b: Node) -> Node:
@@ -104,11 +114,14 @@ def sparse_crossentropy(logits: Node, labels: Node) -> Node:
     p = softmax(z)
     # The largest probability is at least 1 / classes, so its logarithm is safe when the label's is not.
     log_total = reduce("max", z, [1]) - known_finite(unary("log", reduce("max", p, [1])), z)
-    chosen = reshape(take(reshape(z, (rows, classes, 1)), labels), (rows, 1))
     if classes <= 64:
         hot = equal(labels, iota(classes))
     else:
         hot = reshape(scatter(broadcast(constant(1.0), (rows, 1, 1)), labels, classes), logits.shape)
+    if classes <= 64 and z.finite:
+        chosen = reduce("sum", z * hot, [1])
+    else:
+        chosen = reshape(take(reshape(z, (rows, classes, 1)), labels), (rows, 1))
     return reshape(with_slope(log_total - chosen, logits, p - hot), (rows,))
 
 

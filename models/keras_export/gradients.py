@@ -20,7 +20,7 @@ from .arrays import (
     transpose,
 )
 from .expression import Node, binary, broadcast, in_order, known_finite, reshape, unary, uniform_value, zeros
-from .functions import equal, greater, negation, select, sign
+from .functions import equal, greater, negation, only_where, select, sign
 
 
 def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node]:
@@ -106,7 +106,7 @@ def _extremum(node: Node, g: Node, index: int) -> Node:
     """A tie goes to the first operand."""
     a, b = node.inputs
     second = greater(b, a) if node.op == "maximum" else greater(a, b)
-    return select(second if index else negation(second), g, 0.0)
+    return only_where(second if index else negation(second), g)
 
 
 def _pooled(node: Node, g: Node, index: int) -> Node:
@@ -178,7 +178,7 @@ _RULES: dict[str, Callable[[Node, Node, int], Node | None]] = {
     "reverse": lambda n, g, i: reverse(g, n.attr),
     "rsqrt": lambda n, g, i: g * (n * n * n * -0.5),
     "scatter": lambda n, g, i: None if i else take(g, n.inputs[1]),
-    "select": lambda n, g, i: select(n.inputs[0] if i == 1 else negation(n.inputs[0]), g, 0.0) if i else None,
+    "select": lambda n, g, i: only_where(n.inputs[0] if i == 1 else negation(n.inputs[0]), g) if i else None,
     "sin": lambda n, g, i: g * unary("cos", n.inputs[0]),
     "slice": _sliced,
     "slope": lambda n, g, i: g * n.inputs[2],

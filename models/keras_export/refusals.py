@@ -39,8 +39,8 @@ def refuse_unsupported(model: Any) -> None:
 
     if type(model).train_step is not keras.Model.train_step:
         raise FedlingError(
-            f"The model {model.name!r} ({type(model).__name__}) overrides train_step, which devices do not run. "
-            "Put its objective in compute_loss or add_loss instead."
+            f"The model {model.name!r} ({type(model).__name__}) overrides train_step, which devices "
+            "do not run. Put its objective in compute_loss or add_loss instead."
         )
     for layer in model._flatten_layers():
         if getattr(layer, "stateful", False):

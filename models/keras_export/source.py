@@ -1,6 +1,7 @@
 """Where a model comes from: a .keras file, a Python function or the zoo."""
 
 import importlib.util
+import random
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
+
+import numpy as np
 
 from ...foundation import FedlingError, did_you_mean
 from ..zoo import ZOO
@@ -45,7 +48,23 @@ def build_model(source: ModelSource) -> Any:
     import keras
 
     keras.backend.clear_session(free_memory=False)  # so that automatic layer names repeat
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     keras.utils.set_random_seed(source.seed % 2**32)
+    try:
+        model = _build(source)
+        if not model.built:  # its weights are drawn now, under the seed
+            from .interface import describe
+
+            describe(model, source.input_shapes)
+        return model
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _build(source: ModelSource) -> Any:
+    import keras
+
     if source.kind == "zoo":
         return ZOO[source.source].build(source.size, source.input_shapes, source.outputs)
     if source.kind == "file":

@@ -62,6 +62,8 @@ class Translator:
                 result = self._apply(op, inputs, values, f"{scope}/{op.name}")
             except Unsupported as error:
                 result = Obstacle(f"{scope}/{op.name}", str(error))
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                result = Obstacle(f"{scope}/{op.name}", f"uses {op.type} in a way that has no rule ({error})")
             if isinstance(result, Obstacle):
                 result = [result] * len(op.outputs)
             results = result if isinstance(result, list) else [result]

@@ -15,6 +15,15 @@ from ..graph import Graph
 from ..inference import TfliteModel
 from ..interpreter import muted_stderr
 
+_KINDS = schema.BuiltinOperator
+# Which operand holds an operator's weights, and which of their axes the channels.
+_WEIGHTS = {
+    _KINDS.FULLY_CONNECTED: (1, 0),
+    _KINDS.CONV_2D: (1, 0),
+    _KINDS.DEPTHWISE_CONV_2D: (1, 3),
+    _KINDS.GATHER: (0, 0),
+}
+_PER_CHANNEL = 5  # DEQUANTIZE's version
 _SMALLEST_QUANTIZED = 256  # entries
 # Full int8 is kept when its error is at most this share of the outputs' own spread.
 _INT8_ERROR = 0.1
@@ -52,24 +61,59 @@ def named_file(graph: Graph, constants: Sequence[bytes], inputs: list[str], outp
     return _write(model)
 
 
+def standardizing(file: bytes, scaling: Sequence[tuple[np.ndarray, np.ndarray] | None]) -> bytes:
+    """The same model behind (x - mean) / deviation, for each input that has such a pair."""
+    model = _read(file)
+    (subgraph,) = model.subgraphs
+    added = []
+
+    def tensor(shape: Sequence[int], data: np.ndarray | None = None) -> int:
+        subgraph.tensors.append(new := schema.TensorT())
+        new.name, new.shape = f"t{len(subgraph.tensors) - 1}_scaling".encode(), list(shape)
+        if data is not None:
+            new.buffer = len(model.buffers)
+            model.buffers.append(schema.BufferT())
+            model.buffers[-1].data = np.frombuffer(data.astype("<f4").tobytes(), np.uint8)
+        return len(subgraph.tensors) - 1
+
+    for raw, pair in zip(map(int, subgraph.inputs), scaling, strict=True):
+        if pair is None:
+            continue
+        x, shape = raw, subgraph.tensors[raw].shape
+        for builtin, values in zip((_KINDS.SUB, _KINDS.DIV), map(np.ravel, pair), strict=True):
+            added.append(_operator(model, builtin, 1, [x, tensor(values.shape, values)], x := tensor(shape)))
+        for operator in subgraph.operators:
+            operator.inputs = [x if operand == raw else operand for operand in operator.inputs]
+    subgraph.operators = added + subgraph.operators
+    return _write(model) if added else file
+
+
+def _operator(model: Any, builtin: int, version: int, inputs: list[int], output: int) -> Any:
+    known = [(code.builtinCode, code.version) for code in model.operatorCodes]
+    if (builtin, version) not in known:
+        known.append((builtin, version))
+        model.operatorCodes.append(code := schema.OperatorCodeT())
+        code.builtinCode, code.deprecatedBuiltinCode, code.version = builtin, builtin, version
+    operator = schema.OperatorT()
+    operator.opcodeIndex, operator.inputs, operator.outputs = (
+        known.index((builtin, version)),
+        inputs,
+        [output],
+    )
+    if builtin in (_KINDS.SUB, _KINDS.DIV):
+        name = "SubOptions" if builtin == _KINDS.SUB else "DivOptions"
+        operator.builtinOptionsType = getattr(schema.BuiltinOptions, name)
+        operator.builtinOptions = getattr(schema, f"{name}T")()
+    return operator
+
+
 def int8_weights(file: bytes) -> bytes:
     """Kernels and embeddings as int8 with a scale for each output channel; arithmetic stays float."""
     model = _read(file)
     (subgraph,) = model.subgraphs
-    kinds = schema.BuiltinOperator
-    # Which operand holds the weights, and which of its axes the channels.
-    layouts = {
-        kinds.FULLY_CONNECTED: (1, 0),
-        kinds.CONV_2D: (1, 0),
-        kinds.DEPTHWISE_CONV_2D: (1, 3),
-        kinds.GATHER: (0, 0),
-    }
-    dequantize = schema.OperatorCodeT()
-    dequantize.builtinCode = dequantize.deprecatedBuiltinCode = kinds.DEQUANTIZE
-    dequantize.version = 5  # per channel
     added = []
     for operator in subgraph.operators:
-        operand, axis = layouts.get(model.operatorCodes[operator.opcodeIndex].builtinCode, (None, 0))
+        operand, axis = _WEIGHTS.get(model.operatorCodes[operator.opcodeIndex].builtinCode, (None, 0))
         if operand is None:
             continue
         tensor = subgraph.tensors[number := int(operator.inputs[operand])]
@@ -90,17 +134,9 @@ def int8_weights(file: bytes) -> bytes:
         stored.quantization.quantizedDimension = axis
         stored.buffer, tensor.buffer = tensor.buffer, 0
         model.buffers[stored.buffer].data = np.round(values / scale).astype(np.int8).ravel().view(np.uint8)
-        step = schema.OperatorT()
-        step.opcodeIndex, step.inputs, step.outputs = (
-            len(model.operatorCodes),
-            [len(subgraph.tensors)],
-            [number],
-        )
+        added.append(_operator(model, _KINDS.DEQUANTIZE, _PER_CHANNEL, [len(subgraph.tensors)], number))
         subgraph.tensors.append(stored)
-        added.append(step)
-    if added:
-        model.operatorCodes.append(dequantize)
-        subgraph.operators = added + subgraph.operators
+    subgraph.operators = added + subgraph.operators
     return _write(model)
 
 

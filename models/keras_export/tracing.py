@@ -14,8 +14,9 @@ from ..graph import ROWS, Graph
 from .arrays import concat, cut
 from .expression import Node, Unsupported, constant, placeholder, reshape
 from .gradients import gradients
+from .graph_builder import Constants
 from .interface import Interface
-from .lowering import Constants, to_graph
+from .lowering import to_graph
 from .refusals import keras_errors, refusal
 from .tf_graph import Obstacle, Translator
 
@@ -74,14 +75,17 @@ class Tracer:
             metric_names=names,
         )
 
-    def inference(self, prepare: Callable[[list[Node]], list[Node]]) -> Graph:
-        """The model with its present weights as constants. `prepare` goes before it."""
+    def inference(self) -> Graph:
+        """The model with its present weights as constants."""
         self.held = []
         x = self._data(targets=False)
-        function = self._trace(self._outputs, x)
-        _, outputs, noise = self._translate(function, prepare(x))
+        _, outputs, noise = self._translate(self._trace(self._outputs, x), x)
         if noise:
-            raise refusal(self._model, "", "draws random numbers outside training; do so only when training")
+            raise refusal(
+                self._model,
+                self._model.name,
+                "draws random numbers outside training; do so only when training",
+            )
         return self._lower(x, outputs)
 
     def _data(self, targets: bool = True) -> list[Node]:

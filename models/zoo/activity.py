@@ -19,5 +19,5 @@ def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> 
         ],
         name="activity",
     )
-    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
+    model.compile(optimizer="sgd", loss=keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
     return model

@@ -21,5 +21,5 @@ def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> 
         ],
         name="cnn",
     )
-    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
+    model.compile(optimizer="sgd", loss=keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
     return model

@@ -43,6 +43,7 @@ def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> 
     never = np.where(np.arange(outputs) < RESERVED, _NEVER, 0.0).tolist()
     model = keras.Model(tokens, layers.Rescaling(1.0, never, name="next")(logits), name="keyboard")
     model.compile(
+        optimizer="sgd",
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=UNKNOWN),
         weighted_metrics=[
             keras.metrics.SparseCategoricalAccuracy(name="top1"),

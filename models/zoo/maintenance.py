@@ -18,5 +18,5 @@ def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> 
         ],
         name="maintenance",
     )
-    model.compile(loss="mse", metrics=[keras.metrics.RootMeanSquaredError(name="rmse")])
+    model.compile(optimizer="sgd", loss="mse", metrics=[keras.metrics.RootMeanSquaredError(name="rmse")])
     return model

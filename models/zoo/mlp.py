@@ -17,5 +17,5 @@ def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> 
         ],
         name="mlp",
     )
-    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
+    model.compile(optimizer="sgd", loss=keras.losses.SparseCategoricalCrossentropy(), metrics=["accuracy"])
     return model
