@@ -2,10 +2,7 @@
 
 import contextlib
 import hashlib
-from importlib import metadata
 from pathlib import Path
-
-import platformdirs
 
 from ...foundation import FedlingError
 from ..bundle import Export
@@ -17,6 +14,10 @@ _KEPT = 64  # exports
 def cache_path(source: ModelSource, batch_size: int, folder: Path | None) -> Path | None:
     """None when the user's Python runs: it may read any file, so no hash could show that it is unchanged."""
     if source.kind == "function" or source.custom_objects:
+        return None
+    try:
+        import platformdirs  # not installed on devices, which import this package but never export
+    except ImportError:
         return None
     digest = hashlib.sha256()
     models = Path(__file__).parent.parent
@@ -40,6 +41,8 @@ def cache_path(source: ModelSource, batch_size: int, folder: Path | None) -> Pat
 
 
 def _version(package: str) -> str | None:
+    from importlib import metadata  # slow to import
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

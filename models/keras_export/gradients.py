@@ -148,6 +148,10 @@ def _product(node: Node, g: Node, index: int) -> Node:
     return matmul(flip_matrix(a), g) if index else matmul(g, flip_matrix(b))
 
 
+def _flat(node: Node, g: Node, _: int) -> None:
+    """A staircase passes no gradient."""
+
+
 def _softmax(node: Node, g: Node, _: int) -> Node:
     return (g - reduce("sum", g * node, [-1])) * node
 
@@ -189,4 +193,5 @@ _RULES: dict[str, Callable[[Node, Node, int], Node | None]] = {
     "take": lambda n, g, i: None if i else scatter(g, n.inputs[1], n.inputs[0].shape[1]),
     "tanh": lambda n, g, i: g * (1 - n * n),
     "transpose": lambda n, g, i: transpose(g, sorted(range(n.rank), key=n.attr.__getitem__)),
-} | dict.fromkeys(("argmax", "equal", "floor", "greater", "round", "step"), lambda n, g, i: None)
+    **dict.fromkeys(("argmax", "equal", "floor", "greater", "round", "step"), _flat),
+}

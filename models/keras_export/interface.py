@@ -160,7 +160,7 @@ def _targets(model: Any, outputs: Any) -> tuple[dict[int, TargetSpec], set[Shape
     )
     losses.build(outputs, outputs)
     flat = keras.tree.flatten(outputs)
-    names = list(getattr(model, "output_names", None) or ())
+    names: list[Any] = list(getattr(model, "output_names", None) or ())
     if isinstance(outputs, dict) and len(outputs) == len(flat):
         names = sorted(outputs)
     elif len(names) != len(flat):

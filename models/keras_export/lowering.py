@@ -174,7 +174,7 @@ class _Lowering(GraphBuilder):
         return self.step(builtin, [self._read(x, shape), self.integers(axes)], result, (1,))
 
     def _along_axis(self, node: Node) -> int:
-        axis = node.attr if isinstance(node.attr, int) else node.attr[0]
+        axis = node.attr if node.op in ("concat", "reverse") else node.attr[0]
         shapes = [x.shape for x in (node, *node.inputs)]
         if node.rank > MAX_RANK:
             shapes, axis = [_around(shape, axis) for shape in shapes], 1

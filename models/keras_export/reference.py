@@ -63,7 +63,7 @@ def keras_gradients(model: Any, interface: Interface, batch: Examples) -> tuple[
     variables = model.trainable_variables
     with tf.GradientTape() as tape:
         loss = training_loss(model, *interface.pack(batch))
-    found = tape.gradient(loss, variables, unconnected_gradients="zero")
+    found = tape.gradient(loss, variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)
     return [tf.convert_to_tensor(gradient).numpy() for gradient in found], float(loss)
 
 

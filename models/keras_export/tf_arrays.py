@@ -122,7 +122,7 @@ def _reverse(x: Node, axes: Node) -> Node:
 def _range(op: Any, *limits: Node) -> Node:
     start, stop, step = map(known, limits)
     if max(abs(start), abs(stop)) < ROWS // 2:
-        return constant(np.arange(start, stop, step, op.outputs[0].dtype.as_numpy_dtype))
+        return constant(np.arange(start, stop, step, dtype=op.outputs[0].dtype.as_numpy_dtype))
     return iota(-((start - stop) // step)) * step + start
 
 

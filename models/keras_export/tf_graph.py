@@ -145,7 +145,8 @@ class Translator:
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.outputs]
         try:
             with op.graph.as_default():
-                rule = tf.function(lambda *g: get_gradient_function(op)(op, *g), autograph=False)
+                registered: Any = get_gradient_function(op)
+                rule = tf.function(lambda *g: registered(op, *g), autograph=False)
                 graph = rule.get_concrete_function(*specs).graph
         except Exception as error:
             raise Unsupported(f"has a custom gradient that cannot be traced ({error})") from error

@@ -47,14 +47,14 @@ def named_file(graph: Graph, constants: Sequence[bytes], inputs: list[str], outp
     for number, tensor in enumerate(subgraph.tensors):
         tensor.name = f"t{number}".encode()
     signature = schema.SignatureDefT()
-    signature.signatureKey, signature.inputs, signature.outputs = b"serving_default", [], []
+    signature.signatureKey, signature.inputs, signature.outputs = "serving_default", [], []
     for listed, names, tensors in (
         (signature.inputs, inputs, subgraph.inputs),
         (signature.outputs, outputs, subgraph.outputs),
     ):
         for name, tensor in zip(names, tensors, strict=True):
             entry = schema.TensorMapT()
-            entry.name = subgraph.tensors[tensor].name = name.encode()
+            entry.name = subgraph.tensors[tensor].name = name
             entry.tensorIndex = int(tensor)
             listed.append(entry)
     model.signatureDefs = [signature]
@@ -69,7 +69,7 @@ def standardizing(file: bytes, scaling: Sequence[tuple[np.ndarray, np.ndarray] |
 
     def tensor(shape: Sequence[int], data: np.ndarray | None = None) -> int:
         subgraph.tensors.append(new := schema.TensorT())
-        new.name, new.shape = f"t{len(subgraph.tensors) - 1}_scaling".encode(), list(shape)
+        new.name, new.shape = f"t{len(subgraph.tensors) - 1}_scaling", list(shape)
         if data is not None:
             new.buffer = len(model.buffers)
             model.buffers.append(schema.BufferT())
@@ -128,8 +128,8 @@ def int8_weights(file: bytes) -> bytes:
         stored.name, stored.shape, stored.type = tensor.name + b"_int8", tensor.shape, schema.TensorType.INT8
         stored.quantization = schema.QuantizationParametersT()
         stored.quantization.scale, stored.quantization.zeroPoint = (
-            scale.ravel(),
-            np.zeros(scale.size, np.int64),
+            scale.ravel().tolist(),
+            [0] * scale.size,
         )
         stored.quantization.quantizedDimension = axis
         stored.buffer, tensor.buffer = tensor.buffer, 0

@@ -44,6 +44,7 @@ class Tracer:
         others = {id(v) for v in self._sums}
         self._variables = [v for v in model.variables if id(v) not in others]
         self._seeds = {id(v) for v in self._variables if id(v) not in weights}
+        self._before: dict[int, Any] = {}  # each variable's value as the present trace began
         self.held: list[Any] = list(model.trainable_variables)  # the variables in the weight vector
 
     def bundle(self, batch_size: int) -> Bundle:

@@ -5,10 +5,11 @@ stock layers, so that the saved model loads without Fedling.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import layers
 
 from ..keyboard.vocabulary import RESERVED, UNKNOWN
 
@@ -16,11 +17,13 @@ _NEVER = -1e4  # added to a logit
 
 
 def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> keras.Model:
+    ops: Any = keras.ops  # untyped, and inferred to return None
+    spread: Any = keras.initializers.RandomNormal(stddev=0.1)
     embedded, units = width(64), width(128)
     embedding = layers.ReversibleEmbedding(
         outputs,
         embedded,
-        embeddings_initializer=keras.initializers.RandomNormal(stddev=0.1),
+        embeddings_initializer=spread,
         name="embedding",
     )
     from_word = layers.Dense(3 * units, name="input_gates")
