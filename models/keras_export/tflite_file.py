@@ -1,5 +1,8 @@
 """Finished .tflite files: named for people, and quantized to int8."""
 
+import subprocess
+import sys
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +16,7 @@ from ...foundation import FedlingError
 from ..flatbuffer import Flatbuffer
 from ..graph import Graph
 from ..inference import TfliteModel
-from ..interpreter import muted_stderr
+from ..interpreter import muted_stderr, open_interpreter
 
 _KINDS = schema.BuiltinOperator
 # Which operand holds an operator's weights, and which of their axes the channels.
@@ -27,6 +30,11 @@ _PER_CHANNEL = 5  # DEQUANTIZE's version
 _SMALLEST_QUANTIZED = 256  # entries
 # Full int8 is kept when its error is at most this share of the outputs' own spread.
 _INT8_ERROR = 0.1
+_TRIAL = f"""
+import sys
+from {open_interpreter.__module__} import open_interpreter
+open_interpreter(sys.stdin.buffer.read())
+"""
 
 
 def _read(file: bytes) -> Any:
@@ -140,6 +148,13 @@ def int8_weights(file: bytes) -> bytes:
     return _write(model)
 
 
+def _opens_safely(file: bytes) -> bool:
+    """Int8 kernels abort their whole process on scales that they dislike, so another one tries first."""
+    with tempfile.TemporaryDirectory() as folder:  # where a core dump would go
+        trial = subprocess.run([sys.executable, "-c", _TRIAL], input=file, capture_output=True, cwd=folder)
+    return trial.returncode == 0
+
+
 def full_int8(file: bytes, x: Sequence[np.ndarray]) -> bytes | None:
     """Int8 weights and activations, or None where that would not work or would spoil the outputs."""
     if any(rows.dtype != np.float32 for rows in x):
@@ -154,8 +169,10 @@ def full_int8(file: bytes, x: Sequence[np.ndarray]) -> bytes | None:
                 resize_input=False,
                 disable_per_channel_quantization_for_dense_layers=True,  # tflite-runtime 2.14 lacks it
             )
-            found = TfliteModel(bytes(quantized)).predict(*x)
-    except (RuntimeError, ValueError, FedlingError):
+        if not _opens_safely(quantized):
+            return None
+        found = TfliteModel(bytes(quantized)).predict(*x)
+    except (RuntimeError, ValueError, OSError, FedlingError):
         return None
     for ours, exact in zip(found, TfliteModel(file).predict(*x), strict=True):
         if not np.sqrt(np.mean((ours - exact) ** 2)) <= _INT8_ERROR * np.sqrt(exact.var(0).mean()):

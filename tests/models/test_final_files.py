@@ -26,7 +26,19 @@ for name in ("model.tflite", "model.int8.tflite"):
     np.savez(f"{sys.argv[1]}/{name}.npz", *TfliteModel(f"{sys.argv[1]}/{name}").predict(*x))
 """
 QUICK = {"several_outputs", "batch_normalization"}
-LOADABLE = sorted(set(ARCHITECTURES) - {"rows_against_rows", "subclassed_with_custom_layer"})
+SAVED = [
+    *sorted(QUICK),
+    "bidirectional_tagger",
+    "convolutional_lstm",  # its int8 activations abort the interpreter
+    "cross_attention",
+    "depthwise_and_separable",
+    "every_activation",
+    "frozen_backbone",
+    "gru_with_dropout",
+    "shared_layers_and_merges",
+    "transformer",
+    "transposed_convolutions",
+]
 
 
 def has_int8_activations(file):
@@ -35,7 +47,7 @@ def has_int8_activations(file):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LOADABLE]
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SAVED]
 )
 def test_the_files_take_raw_features_and_answer_as_devices_did(name, tmp_path, tflite_runtime_python):
     keras.utils.set_random_seed(0)
