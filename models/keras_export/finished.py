@@ -40,12 +40,13 @@ def finish(
     inputs = interface.signature.inputs
     scaling = scaling or [None] * len(inputs)
 
-    graph = tracer.inference()
+    graph, random = tracer.inference()
     targets = dict(zip(interface.supervised, interface.signature.targets, strict=True))
     outputs = [targets[n].name if n in targets else f"output_{n + 1}" for n in range(len(graph.outputs))]
     plain = named_file(graph, tracer.constants.contents(), [spec.name for spec in inputs], outputs)
     tflite = standardizing(plain, scaling)
-    _check(model, interface, scaling, tflite)
+    if not random:
+        _check(model, interface, scaling, tflite)
     int8 = None
     if calibration is not None and len(calibration):
         rows = np.random.default_rng(0).permutation(len(calibration))[:_CALIBRATION_ROWS]

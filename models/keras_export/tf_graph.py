@@ -37,7 +37,8 @@ class Obstacle:
 
 
 class Translator:
-    def __init__(self) -> None:
+    def __init__(self, steady: bool = False) -> None:
+        self._steady = steady  # every random draw gives its mean
         self.noise: list[tuple[Noise, Node]] = []  # an input for each random draw, in the order drawn
         self._bodies: dict[str, Any] = {}
         self._constants: dict[Any, Node] = {}
@@ -136,6 +137,9 @@ class Translator:
         seeds = [x for x in inputs[1:] if isinstance(x, Obstacle) and "fixed seed" in x.reason]
         if seeds:
             return seeds[0]
+        if self._steady:
+            mean = 0.5 if RANDOM_OPERATIONS[op.type] == "uniform" else 0.0
+            return broadcast(constant(mean), known_list(inputs[0]))
         node = placeholder(known_list(inputs[0]))
         self.noise.append((Noise(RANDOM_OPERATIONS[op.type], node.shape), node))
         return node

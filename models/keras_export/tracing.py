@@ -12,7 +12,7 @@ from ...foundation import FedlingError
 from ..bundle import Bundle, Noise, TensorSpec
 from ..graph import ROWS, Graph
 from .arrays import concat, cut
-from .expression import Node, Unsupported, constant, placeholder, reshape
+from .expression import Node, Unsupported, constant, in_order, placeholder, reshape
 from .gradients import gradients
 from .graph_builder import Constants
 from .interface import Interface
@@ -76,18 +76,19 @@ class Tracer:
             metric_names=names,
         )
 
-    def inference(self) -> Graph:
-        """The model with its present weights as constants."""
+    def inference(self) -> tuple[Graph, bool]:
+        """The model with its present weights as constants, and whether Keras's outputs are random.
+
+        A finished file has no source of noise, so each random draw is held at its mean.
+        """
         self.held = []
         x = self._data(targets=False)
-        _, outputs, noise = self._translate(self._trace(self._outputs, x), x)
-        if noise:
-            raise refusal(
-                self._model,
-                self._model.name,
-                "draws random numbers outside training; do so only when training",
-            )
-        return self._lower(x, outputs)
+        function = self._trace(self._outputs, x)
+        _, outputs, noise = self._translate(function, x)
+        random = bool(noise) and not set(in_order(outputs)).isdisjoint(node for _, node in noise)
+        if random:
+            _, outputs, _ = self._translate(function, x, steady=True)
+        return self._lower(x, outputs), random
 
     def _data(self, targets: bool = True) -> list[Node]:
         signature, weight_shape = self._interface.signature, self._interface.sample_weight_shape
@@ -121,7 +122,7 @@ class Tracer:
             ).get_concrete_function(variables, specs)
 
     def _translate(
-        self, function: Any, data: Sequence[Node], learning: bool = False
+        self, function: Any, data: Sequence[Node], learning: bool = False, steady: bool = False
     ) -> tuple[list[Node], list[Node], list[tuple[Noise, Node]]]:
         """The nodes for the held variables, the outputs and the noise."""
         trainable = {id(v) for v in self._model.trainable_variables}
@@ -132,7 +133,7 @@ class Tracer:
             else held.get(id(v)) or constant(v.numpy())
             for v in self._variables
         ]
-        translator = Translator()
+        translator = Translator(steady)
         outputs = translator.call(function, [*arguments, *data])
         for output in outputs:
             if isinstance(output, Obstacle):

@@ -117,6 +117,21 @@ def test_int8_is_small_keeps_its_accuracy_and_is_full_only_with_calibration(trai
         assert answer.shape == (1, 4)
 
 
+def test_noise_outside_training_is_held_at_its_mean(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import keras\n"
+        "class Noisy(keras.layers.GaussianNoise):\n"
+        "    def call(self, x):\n"
+        "        return super().call(x, training=True)\n"
+        "def build():\n"
+        "    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1), Noisy(1.0)])\n"
+        "    model.compile(loss='mse')\n"
+        "    return model\n"
+    )
+    files = final_files(ModelSource(f"{tmp_path}/noisy.py:build"), np.array([2, 3, 1], np.float32))
+    assert TfliteModel(files["model.tflite"]).predict(np.ones((2, 2)))[0].tolist() == [[6], [6]]
+
+
 def test_weights_of_another_model_are_refused(small_source):
     with pytest.raises(FedlingError, match="the run has 5"):
         final_files(small_source, np.zeros(5, np.float32))
