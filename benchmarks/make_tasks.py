@@ -27,7 +27,7 @@ def motionsense(data: Path, out: Path) -> None:
 
 
 def shakespeare(data: Path, out: Path) -> None:
-    """Roles of 100 words or more are devices, less every 25th speech. The smaller roles are the public text."""
+    """Roles of 100 words or more are devices, less every 25th speech. Smaller roles are the public text."""
     roles: dict[str, list[str]] = defaultdict(list)
     with gzip.open(data / "shakespeare" / "plays.jsonl.gz", "rt", encoding="utf-8") as lines:
         for speech in map(json.loads, lines):
@@ -55,7 +55,7 @@ def mnist_writers(data: Path, out: Path) -> None:
 
 
 def cmapss(data: Path, out: Path) -> None:
-    """Every window of each engine, with its remaining life capped as usual and given as a share of the cap."""
+    """Every window of each engine, with its remaining life capped as usual and as a share of the cap."""
     final_life = {"train": np.zeros(100), "test": np.loadtxt(data / "cmapss" / "RUL_FD001.txt")}
     for part, lives in final_life.items():
         table = np.loadtxt(data / "cmapss" / f"{part}_FD001.txt", np.float32)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import click
 
+from .bench import bench
+
 _PATH = click.Path(path_type=Path)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
-task_argument = click.argument("task", type=_PATH)
+_task = click.argument("task", type=_PATH)
 _out = click.option(
     "--out",
     type=_FOLDER,
@@ -23,6 +25,9 @@ _broker = click.option("--broker", required=True, metavar="URL", help="As in mqt
 @click.version_option(package_name="fedling")
 def fedling() -> None:
     """Federated learning for small devices: Keras in, TFLite on the device, tiny updates over MQTT."""
+
+
+fedling.add_command(bench)
 
 
 @fedling.command()
@@ -59,7 +64,7 @@ def init(folder: Path) -> None:
 
 
 @fedling.command()
-@task_argument
+@_task
 @click.option(
     "--out", type=click.Path(path_type=Path, dir_okay=False), required=True, help="The file to write."
 )
@@ -76,7 +81,7 @@ def export(task: Path, out: Path) -> None:
 
 
 @fedling.command()
-@task_argument
+@_task
 @_out
 def simulate(task: Path, out: Path) -> None:
     """Run a task on virtual devices, in memory."""
@@ -92,7 +97,7 @@ def simulate(task: Path, out: Path) -> None:
 
 
 @fedling.command()
-@task_argument
+@_task
 @_out
 @_broker
 def serve(task: Path, out: Path, broker: str) -> None:

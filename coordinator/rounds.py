@@ -46,7 +46,7 @@ class Coordinator:
         self._board = Switchboard(
             keys, topics, start.run, Traffic(start.bytes.up, start.bytes.down), expected
         )
-        self._history = PatchHistory(training.assets.space.layout)
+        self._history = PatchHistory(training.assets.space)
         self._first_download_bytes = start.first_download_bytes
         self._elapsed_s = start.elapsed_s
         self._began_s: float | None = None  # the first exchange of this process

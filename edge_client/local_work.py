@@ -45,7 +45,7 @@ class LocalWork:
         self.name = name
         self._data, self._folder, self._shelf = data, folder, shelf or Shelf()
         blobs, self._holdings = folder.load() if folder else ((), Holdings())
-        self._assets = Assets(blobs)
+        self._assets = Assets(blobs, roomy=shelf is not None)
 
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
@@ -88,7 +88,7 @@ class LocalWork:
         blobs = tuple(new or old for new, old in zip(sent, held, strict=False))
         if len(blobs) != len(held) or not all(blobs):
             return False
-        assets = Assets(blobs)
+        assets = Assets(blobs, self._assets.roomy)
         self._assets = self._shelf.assets.setdefault(assets.digests, assets)
         if self._folder:
             self._folder.save_assets(blobs)
@@ -132,7 +132,7 @@ class LocalWork:
                 return Declined("it ran out of time")
             # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
             if not np.isfinite(result.sums).all() or not (
-                result.update is None or np.abs(result.update).max() < 1e25
+                result.update is None or np.abs(result.update).max() < 1e15
             ):
                 log.error("Round %d: %s.", round, DIVERGED)
                 return Declined(DIVERGED)

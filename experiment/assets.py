@@ -14,6 +14,7 @@ from ..models.examples import Examples
 from ..models.trainer import Trainer
 from ..quantization import Model, Space, decode_origin
 
+ROOMY_BYTES = 256 * 1024 * 1024
 MAX_READING_BYTES = 32 * 1024 * 1024
 
 
@@ -36,6 +37,7 @@ class Assets:
     """Three blobs, each sent only to a device that lacks it, and what they hold."""
 
     blobs: tuple[bytes, ...]
+    roomy: bool = True  # memory is plentiful here, so interpreters may stay open
 
     @classmethod
     def of(cls, bundle: bytes, origin: bytes, reading: Reading) -> "Assets":
@@ -64,7 +66,7 @@ class Assets:
 
     @cached_property
     def trainer(self) -> Trainer:
-        return Trainer(self.bundle)
+        return Trainer(self.bundle, ROOMY_BYTES) if self.roomy else Trainer(self.bundle)
 
     @cached_property
     def space(self) -> Space:

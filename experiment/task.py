@@ -8,7 +8,7 @@ from msgspec import Meta
 from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess, LocalSgd, fed_avg
 from ..models.data import DataSettings, peek
 from ..models.keras_export import ModelSource
-from ..quantization import PRESETS, Compression
+from ..quantization import IMPORTANCE, PRESETS, Compression, auto
 
 Rate = Annotated[float, Meta(gt=0, le=1e6)]
 Whole = Annotated[int, Meta(ge=1, le=10_000_000)]
@@ -56,6 +56,15 @@ class TrainingSettings(_Table, frozen=True, kw_only=True):
 
 class CompressionSettings(_Table, frozen=True, kw_only=True):
     preset: str = "auto"
+    coarseness: Annotated[float, Meta(ge=0.01, le=16)] = 1.0
+    importance: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.preset != "auto" and (self.coarseness, self.importance) != (1, None):
+            raise ValueError('coarseness and importance belong to preset = "auto". Remove them, or change it')
+
+    def build(self) -> Compression:
+        return auto(self.coarseness, self.importance) if self.preset == "auto" else PRESETS[self.preset]
 
 
 class AggregationSettings(_Table, frozen=True, kw_only=True):
@@ -106,15 +115,14 @@ class Task(_Table, frozen=True, kw_only=True):
         server = SERVER_OPTIMIZERS[training.server_optimizer](
             **{k: v for k, v in given.items() if v is not None}
         )
-        return fed_avg(
-            local, server, RULES[self.aggregation.rule], compression or PRESETS[self.compression.preset]
-        )
+        return fed_avg(local, server, RULES[self.aggregation.rule], compression or self.compression.build())
 
 
 # Every key that takes one of a few values. Anything else is refused when the task is loaded.
 CHOICES: dict[tuple[str, str], list[Any]] = {
     ("training", "server_optimizer"): list(SERVER_OPTIMIZERS),
     ("compression", "preset"): list(PRESETS),
+    ("compression", "importance"): list(IMPORTANCE),
     ("aggregation", "rule"): list(RULES),
     ("privacy", "secure_aggregation"): [False],
     ("topology", "kind"): ["central"],

@@ -61,17 +61,17 @@ def _checked(tables: dict[str, Any], where: str, folder: Path) -> Task:
     if not isinstance(source, str):
         raise FedlingError(f'{where} names no model. Add source = "model.keras" under [model].')
     tables = _merged(tables, {"model": {"source": _resolved_source(source, where, folder)}})
-    source, training = tables["model"]["source"], tables.get("training", {})
-    server = ZOO_SERVER.get(source, {})
-    if training.get("server_optimizer") not in (None, server.get("server_optimizer")):
-        server = {}
-    tables["training"] = ZOO_TRAINING.get(source, {}) | server | training
     for table, key in _PATH_KEYS:
         if isinstance(value := tables.get(table, {}).get(key), str):
             tables = _merged(tables, {table: {key: str(folder / Path(value).expanduser())}})
     for (table, key), choices in CHOICES.items():
         if (value := tables.get(table, {}).get(key)) is not None:
             tables = _merged(tables, {table: {key: _choice(value, choices, f"{where}: [{table}] {key}")}})
+    source, training = tables["model"]["source"], tables.get("training", {})
+    server = ZOO_SERVER.get(source, {})
+    if training.get("server_optimizer") not in (None, server.get("server_optimizer")):
+        server = {}
+    tables["training"] = ZOO_TRAINING.get(source, {}) | server | training
     try:
         return msgspec.convert(tables, Task, strict=False)
     except msgspec.ValidationError as error:

@@ -18,6 +18,7 @@ class Aggregate:
     weight: float
     sums: np.ndarray
     update: np.ndarray | None  # the weighted mean, for all weights
+    noise: np.ndarray | None = None  # the variance that random rounding added to it, for trainable weights
     state: State = field(default_factory=dict)  # the aggregator's, for its next round
     measurements: dict[str, Any] = field(default_factory=dict)
 
@@ -54,6 +55,7 @@ class _Totals:
     def __init__(self, layout: Layout) -> None:
         self._sums = ExactSum()  # the weight comes first
         self._update = VectorSum(layout.size)
+        self._noise = VectorSum(layout.size)
         self._state_update = ExactSum()
         self._has_update = False
 
@@ -63,20 +65,25 @@ class _Totals:
         if contribution.update is not None and contribution.state_update is not None:
             self._has_update = True
             self._update.add(contribution.update, weight)
+            if contribution.update.noise:
+                self._noise.add(contribution.update.noise, weight**2)
             self._state_update.add(contribution.state_update.astype(np.float64) * weight)
 
     def merge(self, other: Self) -> None:
         self._sums.merge(other._sums)
         self._update.merge(other._update)
+        self._noise.merge(other._noise)
         self._state_update.merge(other._state_update)
         self._has_update |= other._has_update
 
     def report(self) -> Aggregate:
         totals = self._sums.total()
-        weight, update = float(totals[0]), None
-        if self._has_update:
+        weight = float(totals[0])
+        if not self._has_update:
+            return Aggregate(weight, totals[1:], None)
+        with np.errstate(over="ignore"):
             update = (np.append(self._update.total(), self._state_update.total()) / weight).astype(np.float32)
-        return Aggregate(weight, totals[1:], update)
+            return Aggregate(weight, totals[1:], update, (self._noise.total() / weight**2).astype(np.float32))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class LocalResult:
     examples: int
     sums: np.ndarray  # statistics that add up over devices
     update: np.ndarray | None = None  # the change to all weights
+    gradient: Callable[[], np.ndarray] | None = None  # of the loss where training ended, on one batch
 
 
 class ClientWork(msgspec.Struct, frozen=True, array_like=True):
@@ -65,8 +66,13 @@ class LocalSgd(ClientWork, frozen=True, tag="sgd"):
             proximal=self.proximal or 0.0,
             rng=client.rng,
         )
+
+        def gradient() -> np.ndarray:
+            rows = client.rng.permutation(len(client.train))[: client.trainer.bundle.batch_size]
+            return client.trainer.gradients(fit.weights, client.train.take(rows), client.rng)[0]
+
         return LocalResult(
-            len(client.train), np.array([fit.loss_sum, fit.rows]), fit.weights - client.weights
+            len(client.train), np.array([fit.loss_sum, fit.rows]), fit.weights - client.weights, gradient
         )
 
     def _batches(self, client: Client) -> Iterator[np.ndarray]:

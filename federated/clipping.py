@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from ..quantization import Delta, Layout, Pace, Uplink
+from ..quantization import Layout, Pace, Uplink, length
 from .aggregation import Accumulator, Aggregate, Aggregator, State
 from .order import Contribution
 
@@ -41,8 +41,8 @@ class _Clipping:
         assert contribution.update is not None and contribution.state_update is not None
         self._sizes[name] = (
             contribution.weight,
-            _length(contribution.update.values),
-            _length(contribution.state_update),
+            length(contribution.update.values),
+            length(contribution.state_update),
         )
         if self._caps is None:
             self._held[name] = contribution
@@ -81,18 +81,12 @@ class _Clipping:
         claimed, *lengths = self._sizes[name]
         weight = min(claimed, caps[0])
         on_weights, on_state = (
-            cap / (weight * length) if weight * length > cap else 1.0
-            for cap, length in zip(caps[1:], lengths, strict=True)
+            cap / (weight * size) if weight * size > cap else 1.0
+            for cap, size in zip(caps[1:], lengths, strict=True)
         )
         if weight < claimed or min(on_weights, on_state) < 1:
             self._clipped.append(name)
-            update = Delta(
-                contribution.update.indices, contribution.update.values.astype(np.float64) * on_weights
-            )
+            update = contribution.update.scaled(on_weights)
             state_update = contribution.state_update.astype(np.float64) * on_state
             contribution = replace(contribution, weight=weight, update=update, state_update=state_update)
         self._inner.accumulate(name, contribution)
-
-
-def _length(values: np.ndarray) -> float:
-    return float(np.sqrt(np.square(values, dtype=np.float64).sum()))

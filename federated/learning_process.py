@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from ..foundation import FedlingError
-from ..quantization import PRESETS, Compression, Float32Downlink, Model, Pace, Space
+from ..quantization import PRESETS, Compression, Downlink, Model, Pace, Progress, Space
 from .aggregation import Aggregator, Compressed, State, WeightedMean
 from .client_work import ClientWork, LocalSgd
 from .clipping import Clipped
@@ -37,7 +37,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class LearningProcess:
-    distributor: Float32Downlink
+    distributor: Downlink
     client_work: ClientWork
     aggregator: Aggregator
     finalizer: ServerOptimizer
@@ -55,17 +55,16 @@ class LearningProcess:
         # Running statistics are averaged as they are: an optimizer's momentum has no meaning for them.
         update, state_update = np.split(aggregate.update, [setting.space.layout.size])
         with np.errstate(over="ignore", invalid="ignore"):
-            finalizer, change = self.finalizer.step(state.finalizer, update)
+            finalizer, change = self.finalizer.step(state.finalizer, update, aggregate.noise)
             weights = state.weights + np.append(change, state_update)
-        if not np.abs(weights).max() < 1e30:
+        if not np.abs(weights).max() < 1e15:
             raise FedlingError(
                 "The model diverged, so this round was not kept. Lower learning_rate or server_learning_rate."
             )
         weights[setting.nonnegative] = np.maximum(weights[setting.nonnegative], 0)
 
-        memory, model = self.distributor.publish(
-            state.distributor, state.model, weights, change, setting.space, setting.pace()
-        )
+        progress = Progress(weights, change, update, setting.pace())
+        memory, model = self.distributor.publish(state.distributor, state.model, progress, setting.space)
         loss_sum, rows = aggregate.sums[:2]
         measurements = {"train_loss": float(loss_sum / max(rows, 1)), **aggregate.measurements}
         return LearningState(weights, model, memory, aggregate.state, finalizer), measurements

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
-from ..quantization import AnyUplink, Delta, Layout, floats
+from ..quantization import AnyUplink, Delta, Layout, Trained, floats
 from .client_work import AnyWork, LocalResult
 
 MAX_EXAMPLES = 2**40
@@ -62,7 +62,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         update, state_update = np.split(result.update, [layout.size])
         if self.uplink.carries_error:
             update = update.copy() if carried is None else update + carried
-        coded = self.uplink.encode(update, layout, rng)
+        coded = self.uplink.encode(Trained(update, result.gradient), layout, rng)
         if self.uplink.carries_error:
             sent = self.uplink.decode(coded, layout)
             update[sent.indices] -= sent.values
@@ -76,9 +76,11 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
             return Contribution(result.examples, sums)
         if not result.examples or not result.update:
             raise Refusal("its update is empty")
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             update = self.uplink.decode(result.update, layout)
         _finite(update.values)
+        if update.noise:
+            _finite(update.noise.values)
         state_update = _finite(floats(result.state_update, "<f4", layout.state_size))
         return Contribution(result.examples, sums, update, state_update)
 

@@ -5,7 +5,7 @@ from .child_process import end_with_parent
 from .errors import FedlingError, Refusal, did_you_mean
 from .folder_lock import locked
 from .packing import StoredFormat, digest, unpack
-from .units import byte_size
+from .units import byte_size, duration
 
 __all__ = [
     "FedlingError",
@@ -14,6 +14,7 @@ __all__ = [
     "byte_size",
     "did_you_mean",
     "digest",
+    "duration",
     "end_with_parent",
     "locked",
     "unpack",

@@ -1,27 +1,35 @@
 """Updates up and models down, as few and small integers."""
 
-from .downlink import Float32Downlink, Pace
-from .layout import Delta, Layout
+from .codecs import AnyUplink
+from .downlink import Downlink, Pace, Progress
+from .grid import Space
+from .importance import IMPORTANCE
+from .layout import Delta, Layout, length
 from .origin import decode_origin
 from .patch_history import PatchHistory
-from .presets import PRESETS, AnyUplink, Compression
-from .published_model import Model, Space, apply_patch
-from .uplink import Float32Uplink, Uplink, floats
+from .presets import PRESETS, Compression, auto
+from .published_model import Model, apply_patch
+from .uplink import Float32Uplink, Trained, Uplink, floats
 
 __all__ = [
+    "IMPORTANCE",
     "PRESETS",
     "AnyUplink",
     "Compression",
     "Delta",
-    "Float32Downlink",
+    "Downlink",
     "Float32Uplink",
     "Layout",
     "Model",
     "Pace",
     "PatchHistory",
+    "Progress",
     "Space",
+    "Trained",
     "Uplink",
     "apply_patch",
+    "auto",
     "decode_origin",
     "floats",
+    "length",
 ]

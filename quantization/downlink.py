@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from . import steps
+from .grid import Space
 from .layout import Layout
-from .origin import ZERO_ORIGIN, encode_origin
-from .published_model import Grid, Model, Space
+from .origin import ZERO_ORIGIN
+from .published_model import Model
 
 Memory = dict[str, Any]
 
@@ -21,8 +21,26 @@ class Pace:
     rounds: int
     participation: float  # the share of the fleet in a round
 
+    @property
+    def often(self) -> bool:
+        """Whether a device comes back before the model has moved far."""
+        return self.participation >= 0.3
 
-class Float32Downlink:
+
+@dataclass(frozen=True)
+class Progress:
+    """What a round did."""
+
+    weights: np.ndarray  # where it ended
+    change: np.ndarray  # of the trainable ones
+    update: np.ndarray  # the devices' mean, from which the server's optimizer made that change
+    pace: Pace
+
+
+@dataclass(frozen=True)
+class Downlink:
+    """Publishes the weights as they are. Other downlinks override its steps."""
+
     def origin(
         self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
     ) -> tuple[bytes, np.ndarray]:
@@ -33,44 +51,6 @@ class Float32Downlink:
         return {}, Model(weights)
 
     def publish(
-        self,
-        memory: Memory,
-        previous: Model,
-        weights: np.ndarray,
-        change: np.ndarray,
-        space: Space,
-        pace: Pace,
+        self, memory: Memory, previous: Model, progress: Progress, space: Space
     ) -> tuple[Memory, Model]:
-        """The next model, now that `change` has brought the coordinator to `weights`."""
-        return {}, Model(weights)
-
-
-@dataclass(frozen=True)
-class GridDownlink(Float32Downlink):
-    coarseness: float = 8.0
-
-    def origin(
-        self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
-    ) -> tuple[bytes, np.ndarray]:
-        return encode_origin(weights, layout, fresh, seed)
-
-    def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
-        layout = space.layout
-        grid = Grid(np.zeros(len(layout.shapes), np.int64), np.zeros(layout.size, np.int32))
-        return {}, space.model(grid, weights[layout.size :])
-
-    def publish(
-        self,
-        memory: Memory,
-        previous: Model,
-        weights: np.ndarray,
-        change: np.ndarray,
-        space: Space,
-        pace: Pace,
-    ) -> tuple[Memory, Model]:
-        layout = space.layout
-        codes = memory.get(
-            "codes", steps.nearest_codes(np.full(len(layout.shapes), self.coarseness * change.std()))
-        )
-        levels = np.rint((weights[: layout.size] - space.origin) / layout.spread(steps.sizes_of(codes)))
-        return {"codes": codes}, space.model(Grid(codes, levels.astype(np.int32)), weights[layout.size :])
+        return self.first(progress.weights, space)

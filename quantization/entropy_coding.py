@@ -14,7 +14,7 @@ from ..foundation import Refusal
 from . import bit_packing
 from .layout import Delta
 
-MAX_SIZE = 2**25
+MAX_SIZE = 2**26 - 1
 MAX_MAGNITUDE = 2**24
 
 # Class c of distances holds 2**c up to 2**(c + 1) - 1. Magnitudes: 1, 2, 3-4, 5-8, ... 65-128, and the rest.
@@ -41,10 +41,27 @@ def nonzero(integers: np.ndarray) -> Delta:
     return Delta(indices, integers[indices])
 
 
+def joined(dense: list[np.ndarray], sparse: Delta) -> Delta:
+    """Some short vectors and then a sparse one, as a single sparse vector."""
+    if not dense:
+        return sparse
+    head = np.concatenate([part.ravel() for part in dense]).astype(np.int32)
+    found = nonzero(head)
+    return Delta(
+        np.append(found.positions, sparse.positions + len(head)), np.append(found.values, sparse.values)
+    )
+
+
+def parted(integers: Delta, head_size: int) -> tuple[np.ndarray, Delta]:
+    """The inverse of `joined`: the short vectors end to end, and the sparse one."""
+    cut = np.searchsorted(integers.positions, head_size)
+    head = Delta(integers.positions[:cut], integers.values[:cut]).to_dense(head_size)
+    return head, Delta(integers.positions[cut:] - head_size, integers.values[cut:])
+
+
 def encode(integers: Delta) -> bytes:
     """Code non-zero integers, of magnitude at most `MAX_MAGNITUDE`, at ascending indices."""
-    indices, values = integers.indices, integers.values
-    assert isinstance(indices, np.ndarray)
+    indices, values = integers.positions, integers.values
     if not len(indices):
         return b""
     distances = np.diff(indices, prepend=-1)

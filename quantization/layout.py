@@ -6,6 +6,24 @@ from functools import cached_property
 
 import numpy as np
 
+SMALLEST_MATRIX_SIDE = 8
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A tensor seen as rows, with its last axis as the columns."""
+
+    tensor: int
+    part: slice
+    rows: int
+    columns: int
+
+    def of(self, vector: np.ndarray) -> np.ndarray:
+        return vector[self.part].reshape(self.rows, self.columns)
+
+    def rank_within(self, most: int) -> int:
+        return min(most, min(self.rows, self.columns) // 2)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -30,9 +48,21 @@ class Layout:
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(int(a), int(a + n)) for a, n in zip(self.starts, self.sizes, strict=True))
 
+    @cached_property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """The tensors that are large enough in both directions to gain from factors."""
+        sides = [(math.prod(shape[:-1]), shape[-1] if shape else 1) for shape in self.shapes]
+        return tuple(
+            Matrix(t, self.slices[t], *s) for t, s in enumerate(sides) if min(s) >= SMALLEST_MATRIX_SIDE
+        )
+
+    def spreads(self, vector: np.ndarray) -> np.ndarray:
+        """The root mean square of each tensor."""
+        return np.array([length(vector[part]) for part in self.slices]) / np.sqrt(self.sizes)
+
     def means(self, vector: np.ndarray) -> np.ndarray:
         """The mean of each tensor."""
-        return np.array([vector[part].mean(dtype=np.float64) for part in self.slices])
+        return np.array([float(vector[part].mean()) for part in self.slices])
 
     def spread(self, per_tensor: np.ndarray, indices: np.ndarray | None = None) -> np.ndarray:
         """Each entry's tensor's value, for all entries or for those at the ascending `indices`."""
@@ -47,12 +77,33 @@ class Delta:
 
     indices: np.ndarray | slice
     values: np.ndarray
+    noise: "Delta | None" = None  # an estimate of the variance that random rounding added
 
     @classmethod
     def dense(cls, values: np.ndarray) -> "Delta":
         return cls(slice(None), values)
 
+    @property
+    def positions(self) -> np.ndarray:
+        """The indices of a sparse delta."""
+        assert isinstance(self.indices, np.ndarray)
+        return self.indices
+
+    def scaled(self, factor: float) -> "Delta":
+        return Delta(
+            self.indices, self.values.astype(np.float64) * factor, self.noise and self.noise.scaled(factor**2)
+        )
+
     def to_dense(self, size: int) -> np.ndarray:
         vector = np.zeros(size, self.values.dtype)
         vector[self.indices] = self.values
         return vector
+
+
+def length(vector: np.ndarray) -> float:
+    """The Euclidean norm, also where float32 squares would overflow or vanish."""
+    with np.errstate(over="ignore"):
+        squares = float(np.einsum("i,i", vector, vector))
+    if not 1e-30 < squares < 1e30:
+        squares = float(np.square(vector, dtype=np.float64).sum())
+    return math.sqrt(squares)

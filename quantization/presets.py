@@ -1,27 +1,36 @@
 """The named ways to compress a run, both directions together."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .downlink import Float32Downlink, GridDownlink, Pace
+from .downlink import Downlink, Pace
+from .importance import IMPORTANCE
 from .layout import Layout
 from .pruning import Carried, Sampled
+from .tracking import TrackingDownlink, precision_for
 from .uplink import Float32Uplink, Uplink
-
-AnyUplink = Float32Uplink | Sampled | Carried
 
 
 @dataclass(frozen=True)
 class Compression:
     uplink: Callable[[Layout, Pace], Uplink]
-    downlink: Float32Downlink
+    downlink: Downlink
 
 
-def _auto_uplink(layout: Layout, pace: Pace) -> Uplink:
-    return Sampled(0.05)
+def auto(coarseness: float = 1.0, importance: str | None = None) -> Compression:
+    """Chooses the codec by how often devices return, and each step by the scale of what it codes."""
+
+    def uplink(layout: Layout, pace: Pace) -> Uplink:
+        often = pace.often
+        step = coarseness * (4 if often else 5.5) * precision_for(layout, pace)
+        score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))
+        return (Carried if often else Sampled)(round(4 * math.log2(step)), importance=score)
+
+    return Compression(uplink, TrackingDownlink(coarseness))
 
 
 PRESETS = {
-    "auto": Compression(_auto_uplink, GridDownlink()),
-    "none": Compression(lambda _layout, _pace: Float32Uplink(), Float32Downlink()),
+    "auto": auto(),
+    "none": Compression(lambda _layout, _pace: Float32Uplink(), Downlink()),
 }

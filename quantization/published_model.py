@@ -1,6 +1,6 @@
 """The model as devices hold it, and the patches that turn one version into another."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import msgspec
@@ -8,56 +8,35 @@ import numpy as np
 
 from ..foundation import Refusal, digest, unpack
 from . import entropy_coding, steps
-from .layout import Layout
-from .uplink import floats
+from .codecs import AnyUplink
+from .grid import Grid, Space
+from .layout import Delta, Layout
+from .uplink import Uplink, floats
 
 
-class Grid(msgspec.Struct, frozen=True):
-    """Trainable weights as whole steps away from the origin, with a step for each tensor."""
+class Trail(msgspec.Struct, frozen=True):
+    """Coded updates that add up to the weights: from zero, or if `cumulative` from the run's first model."""
 
-    codes: np.ndarray
-    levels: np.ndarray
-
-    def rescaled(self, codes: np.ndarray, layout: Layout) -> np.ndarray:
-        """New int32 levels: those nearest to these on a grid with other steps, ties towards zero."""
-        levels = self.levels.astype(np.int32)
-        old, new = steps.sizes_of(self.codes), steps.sizes_of(codes)
-        for tensor in np.flatnonzero(codes != self.codes):
-            part = layout.slices[tensor]
-            # The product is exact and IEEE division is correctly rounded, so all processors agree.
-            scaled = np.abs(levels[part]) * float(old[tensor]) / float(new[tensor])
-            levels[part] = np.sign(levels[part]) * np.ceil(np.minimum(scaled, 2**22) - 0.5)
-        return levels
+    codec: AnyUplink
+    updates: tuple[bytes, ...]
+    cumulative: bool
 
 
 class Model(msgspec.Struct, frozen=True, dict=True, weakref=True):
     weights: np.ndarray  # float32: the trainable tensors, then the state
     grid: Grid | None = None
+    trail: Trail | None = None
+
+    @classmethod
+    def on_grid(cls, grid: Grid, state: np.ndarray, space: Space) -> "Model":
+        weights = space.weights(grid)
+        return cls(np.append(weights, state) if len(state) else weights, grid)
 
     @cached_property
     def digest(self) -> bytes:
-        codes = b"" if self.grid is None else self.grid.codes.astype("<i2")
-        return digest(codes, self.weights)
-
-
-@dataclass(frozen=True)
-class Space:
-    """What all versions of one run's model share."""
-
-    layout: Layout
-    origin: np.ndarray
-
-    def model(self, grid: Grid, state: np.ndarray) -> Model:
-        weights = np.empty(self.layout.size + len(state), np.float32)
-        for part, step in zip(self.layout.slices, steps.sizes_of(grid.codes), strict=True):
-            np.multiply(grid.levels[part], step, out=weights[part], dtype=np.float32)
-        weights[: self.layout.size] += self.origin
-        weights[self.layout.size :] = state
-        return Model(weights, Grid(grid.codes, _narrowed(grid.levels)))
-
-
-def _narrowed(levels: np.ndarray) -> np.ndarray:
-    return levels.astype(np.min_scalar_type(-int(np.abs(levels).max()) - 1))
+        # Different integers can give the same weights, and a patch needs the very ones that it was made for.
+        integers = () if self.grid is None else (self.grid.codes.astype("<i2"), self.grid.levels)
+        return digest(self.weights, *integers)
 
 
 class _Patch(msgspec.Struct, frozen=True, array_like=True):
@@ -69,24 +48,43 @@ class _Floats(_Patch, frozen=True, tag=0):
 
 
 class _GridChange(_Patch, frozen=True, tag=1):
-    steps: steps.Differences
-    levels: bytes  # less the base's, once those are on the same steps
+    integers: bytes  # the change of the codes, then that of the levels once they are on the new steps
     state: bytes
 
 
-_PATCH = msgspec.msgpack.Decoder(_Floats | _GridChange)
+class _Updates(_Patch, frozen=True, tag=2):
+    codec: AnyUplink
+    updates: tuple[bytes, ...]
+    cumulative: bool
+    state: bytes
 
 
-def make_patch(base: Grid | None, target: Model, layout: Layout) -> bytes:
-    """With no base, the patch is a snapshot."""
-    if target.grid is None:
-        return msgspec.msgpack.encode(_Floats(target.weights.tobytes()))
-    codes, change = target.grid.codes, target.grid.levels
-    if base is not None:
-        change = change - base.rescaled(codes, layout)
-    coded = entropy_coding.encode(entropy_coding.nonzero(change))
-    state = target.weights[layout.size :].tobytes()
-    return msgspec.msgpack.encode(_GridChange(steps.to_differences(codes), coded, state))
+_PATCH = msgspec.msgpack.Decoder(_Floats | _GridChange | _Updates)
+
+
+def make_patch(base: Model | None, target: Model, space: Space) -> bytes:
+    """With no base, the patch is a snapshot. The base's weights are not needed, only its grid or trail."""
+    state = target.weights[space.layout.size :].tobytes()
+    if target.grid is not None:
+        grid, codes = (base and base.grid) or space.zero(), target.grid.codes
+        change = entropy_coding.nonzero(target.grid.levels - grid.rescaled(codes, space.parts))
+        integers = entropy_coding.encode(entropy_coding.joined([codes - grid.codes], change))
+        return msgspec.msgpack.encode(_GridChange(integers, state))
+    if (trail := target.trail) and (base or not trail.cumulative):
+        updates = trail.updates[len(base.trail.updates) if base and base.trail and trail.cumulative else 0 :]
+        if sum(map(len, updates)) < target.weights.nbytes:
+            return msgspec.msgpack.encode(_Updates(trail.codec, updates, trail.cumulative, state))
+    return msgspec.msgpack.encode(_Floats(target.weights.tobytes()))
+
+
+def with_updates(
+    start: Model | None, codec: Uplink, updates: Sequence[bytes], state: np.ndarray, layout: Layout
+) -> np.ndarray:
+    weights = np.append(start.weights[: layout.size] if start else np.zeros(layout.size, np.float32), state)
+    for coded in updates:
+        update = codec.decode(coded, layout)
+        weights[: layout.size][update.indices] += update.values
+    return weights
 
 
 def apply_patch(base: Model | None, patch: bytes, space: Space) -> Model:
@@ -94,14 +92,28 @@ def apply_patch(base: Model | None, patch: bytes, space: Space) -> Model:
     match unpack(_PATCH, patch):
         case _Floats(weights):
             return Model(floats(weights, "<f4", layout.size + layout.state_size))
-        case _GridChange(differences, coded, state):
-            codes = steps.from_differences(differences, layout)
-            if base is None:
-                levels = np.zeros(layout.size, np.int32)
-            elif base.grid is None or len(base.grid.levels) != layout.size:
+        case _Updates(codec, updates, cumulative, state):
+            if cumulative and (base is None or len(base.weights) != layout.size + layout.state_size):
                 raise Refusal("its patch is for another kind of model")
-            else:
-                levels = base.grid.rescaled(codes, layout)
-            change = entropy_coding.decode(coded, layout.size)
-            levels[change.indices] += change.values
-            return space.model(Grid(codes, levels), floats(state, "<f4", layout.state_size))
+            start = base if cumulative else None
+            return Model(with_updates(start, codec, updates, floats(state, "<f4", layout.state_size), layout))
+        case _GridChange(integers, state):
+            grid = space.zero() if base is None else base.grid
+            if grid is None or (len(grid.codes), len(grid.levels)) != (
+                len(space.parts.shapes),
+                space.parts.size,
+            ):
+                raise Refusal("its patch is for another kind of model")
+            change = entropy_coding.decode(integers, len(grid.codes) + len(grid.levels))
+            with np.errstate(over="ignore", invalid="ignore"):  # the hash decides whether the result is used
+                return Model.on_grid(
+                    _changed(grid, change, space), floats(state, "<f4", layout.state_size), space
+                )
+
+
+def _changed(grid: Grid, change: Delta, space: Space) -> Grid:
+    of_codes, of_levels = entropy_coding.parted(change, len(grid.codes))
+    codes = steps.checked(grid.codes + of_codes)
+    levels = grid.rescaled(codes, space.parts)
+    levels[of_levels.indices] += of_levels.values
+    return Grid.compact(codes, levels)

@@ -35,7 +35,10 @@ def from_differences(differences: Differences, layout: Layout) -> np.ndarray:
     missing = len(layout.shapes) - len(differences)
     if missing < 0:
         raise Refusal(f"it is misshapen: it has {len(differences)} tensors, not {len(layout.shapes)}")
-    codes = np.cumsum(np.array([*differences, *[0] * missing], np.int64))
+    return checked(np.cumsum(np.array([*differences, *[0] * missing], np.int64)))
+
+
+def checked(codes: np.ndarray) -> np.ndarray:
     if np.abs(codes).max() > LIMIT:
         raise Refusal("its step sizes are out of range")
     return codes

@@ -1,5 +1,7 @@
 """What every way of coding an update has in common, and the uncompressed one."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 import msgspec
@@ -9,13 +11,21 @@ from ..foundation import Refusal
 from .layout import Delta, Layout
 
 
+@dataclass(frozen=True)
+class Trained:
+    """What a device knows after training."""
+
+    update: np.ndarray
+    gradient: Callable[[], np.ndarray] | None = None  # costs one more step, so it is computed on demand
+
+
 class Uplink(msgspec.Struct, frozen=True, array_like=True):
     """A codec with its settings. The coordinator sends it to the device, so both hold the same one."""
 
     # Whether the device keeps what a coded update left out, and adds it to its next one.
     carries_error: ClassVar[bool] = False
 
-    def encode(self, update: np.ndarray, layout: Layout, rng: np.random.Generator) -> bytes: ...
+    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes: ...
 
     def decode(self, coded: bytes, layout: Layout) -> Delta: ...
 
@@ -29,8 +39,8 @@ def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
 
 
 class Float32Uplink(Uplink, frozen=True, tag=0):
-    def encode(self, update: np.ndarray, layout: Layout, rng: np.random.Generator) -> bytes:
-        return update.astype("<f4", copy=False).tobytes()
+    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+        return trained.update.astype("<f4", copy=False).tobytes()
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:
         return Delta.dense(floats(coded, "<f4", layout.size))

@@ -66,7 +66,8 @@ class Mosquitto:
 
     def start(self, settings=""):
         self._config.write_text(
-            f"listener {self.port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\nuser root\n{settings}"
+            f"listener {self.port} 127.0.0.1\nallow_anonymous true\n"
+            f"set_tcp_nodelay true\nuser root\n{settings}"
         )
         self._process = subprocess.Popen([self._program, "-c", self._config], stderr=subprocess.DEVNULL)
         wait_for(self._listens, "Mosquitto")

@@ -1,0 +1,129 @@
+"""One simulated run of the bandwidth benchmark. It runs only as far as it is read, and is cached on disk."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ... import quantization
+from ...coordinator import Coordinator, Training
+from ...experiment import Prepared, RoundRecord
+from ...foundation import FedlingError, digest, write_atomically
+from ...models.data import Source, device_sources
+from ...protocol import Keys, Topics
+from ..simulation import check_data, virtual_devices
+from ..virtual_network import VirtualNetwork
+from .methods import METHODS, OURS
+
+_BLOCK_ROWS = 16
+
+
+class Point(msgspec.Struct, frozen=True):
+    """One evaluation, with what had been spent by then."""
+
+    round: int
+    test: float | None
+    validation: float | None
+    up_bytes: int
+    down_bytes: int
+    first_download_bytes: int
+    updates: int
+
+
+class _Curve(msgspec.Struct):
+    points: list[Point] = []
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A prepared task for one seed, and how its trials are run."""
+
+    prepared: Prepared
+    metric: str
+    validate: bool
+    cache: Path
+
+    @cached_property
+    def sources(self) -> Mapping[str, Source]:
+        return device_sources(self.prepared.task.data, self.prepared.task.training.seed)
+
+    @cached_property
+    def fingerprint(self) -> dict[str, str]:
+        test = self.prepared.test
+        assert test
+        test_digest = digest(*(array.tobytes() for array in test.x + test.y)).hex()
+        return self.prepared.fingerprint() | check_data(self.prepared, self.sources) | {"test": test_digest}
+
+
+class Trial:
+    def __init__(self, setup: Setup, method: str, setting: float, rates: Mapping[str, float]) -> None:
+        """`rates` are [training] keys that replace the task's."""
+        self._setup, self._method, self._setting = setup, method, setting
+        task = setup.prepared.task
+        self._task = msgspec.structs.replace(task, training=msgspec.structs.replace(task.training, **rates))
+        # Fedling's own codec is the thing under test, so its trials also depend on its code.
+        code = sorted(Path(quantization.__file__).parent.glob("*.py")) if method == OURS else []
+        same = {key: value for key, value in setup.fingerprint.items() if not key.startswith("[compression]")}
+        identity = (
+            same,
+            self._task.training,
+            method == OURS and task.compression,
+            method,
+            setting,
+            setup.metric,
+        )
+        name = digest(msgspec.json.encode((identity, setup.validate)), *(path.read_bytes() for path in code))
+        self._path = setup.cache / f"{name.hex()}.json"
+        self._curve = (
+            msgspec.json.decode(self._path.read_bytes(), type=_Curve) if self._path.exists() else _Curve()
+        )
+        self._running: tuple[VirtualNetwork, Coordinator] | None = None
+        self._points: list[Point] = []
+
+    def point(self, index: int) -> Point | None:
+        """The evaluation of this number, or None when the run ends or diverges before it."""
+        if index >= len(self._curve.points) and not self._curve.ended:
+            try:
+                self._running = self._running or self._start()
+                network, coordinator = self._running
+                network.run(lambda: index < len(self._points) or coordinator.finished)
+                self._curve = _Curve(self._points, ended=index >= len(self._points))
+            except FedlingError:
+                self._curve = _Curve(self._points, ended=True)
+            write_atomically(self._path, msgspec.json.encode(self._curve))
+        return self._curve.points[index] if index < len(self._curve.points) else None
+
+    def _start(self) -> tuple[VirtualNetwork, Coordinator]:
+        setup, held = self._setup, self._setup.prepared.test
+        assert held
+        # Alternate blocks of the test data tune and judge, so that nothing is tuned on what judges it.
+        tunes = np.arange(len(held)) // _BLOCK_ROWS % 2 == 0
+        validation = held.take(np.flatnonzero(tunes))
+        prepared = dataclasses.replace(
+            setup.prepared, task=self._task, test=held.take(np.flatnonzero(~tunes))
+        )
+
+        def note(record: RoundRecord) -> None:
+            if not record.metrics:
+                return
+            trainer, checkpoint, validated = training.assets.trainer, training.checkpoint, None
+            if setup.validate:
+                sums = trainer.evaluate(
+                    checkpoint.state.model.weights, training.assets.reading.scaled(validation)
+                )
+                validated = trainer.metrics(sums)[setup.metric]
+            spent = (record.bytes.up, record.bytes.down, record.first_download_bytes, checkpoint.updates)
+            self._points.append(Point(record.round, record.metrics[setup.metric], validated, *spent))
+
+        build = METHODS[self._method].build
+        training = Training(prepared, self._task.process(build and build(self._setting)), None, {}, note)
+        coordinator = Coordinator(training, Keys.generate(), Topics(), len(setup.sources))
+        network = VirtualNetwork()
+        for node in (coordinator, *virtual_devices(setup.sources, Topics())):
+            network.connect(node)
+        return network, coordinator

@@ -1,0 +1,8 @@
+"""Published codecs to compare with, built from Fedling's own parts wherever those are no worse."""
+
+from .elias_gamma import EliasGamma
+from .low_precision import EightBit, Float16
+from .qsgd import Qsgd
+from .top_k import SparseTernary, TopK
+
+__all__ = ["EightBit", "EliasGamma", "Float16", "Qsgd", "SparseTernary", "TopK"]

@@ -1,0 +1,38 @@
+"""Every entry, in fewer bits."""
+
+import numpy as np
+
+from ..layout import Delta, Layout
+from ..uplink import Trained, Uplink, floats
+
+
+class Float16(Uplink, frozen=True, tag=3):
+    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+        return trained.update.astype("<f2").tobytes()
+
+    def decode(self, coded: bytes, layout: Layout) -> Delta:
+        return Delta.dense(floats(coded, "<f2", layout.size).astype(np.float32))
+
+
+class EightBit(Uplink, frozen=True, tag=4):
+    """TensorFlow Federated's: 256 even levels over each tensor's range, rounded at random.
+
+    TFF leaves tensors of up to 20,000 entries as they are. Here all are quantized, which is cheaper.
+    """
+
+    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+        low = np.minimum.reduceat(trained.update, layout.starts)
+        step = np.maximum((np.maximum.reduceat(trained.update, layout.starts) - low) / 255, 1e-30)
+        levels = (trained.update - layout.spread(low)) / layout.spread(step) + rng.random(
+            layout.size, np.float32
+        )
+        return (
+            np.append(low, step).astype("<f4").tobytes() + np.minimum(levels, 255).astype(np.uint8).tobytes()
+        )
+
+    def decode(self, coded: bytes, layout: Layout) -> Delta:
+        tensors = len(layout.shapes)
+        low, step = floats(coded[: 8 * tensors], "<f4", 2 * tensors).reshape(2, -1)
+        return Delta.dense(
+            floats(coded[8 * tensors :], "u1", layout.size) * layout.spread(step) + layout.spread(low)
+        )

@@ -1,0 +1,31 @@
+"""QSGD (Alistarh et al. 2017), with a bucket for each tensor and Fedling's entropy coder."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from .. import entropy_coding, rounding
+from ..layout import Delta, Layout
+from ..uplink import Trained, Uplink, floats
+
+
+class Qsgd(Uplink, frozen=True, tag=5):
+    levels: Annotated[int, Meta(ge=1, le=2**20)]  # between zero and the bucket's length
+
+    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+        lengths = layout.spreads(trained.update) * np.sqrt(layout.sizes)
+        steps = np.maximum(lengths / self.levels, 1e-30).astype("<f4")
+        return steps.tobytes() + entropy_coding.encode(
+            rounding.stochastic(trained.update / layout.spread(steps), rng)
+        )
+
+    def decode(self, coded: bytes, layout: Layout) -> Delta:
+        head = 4 * len(layout.shapes)
+        integers = entropy_coding.decode(coded[head:], layout.size)
+        steps = layout.spread(floats(coded[:head], "<f4", len(layout.shapes)), integers.positions)
+        return Delta(
+            integers.indices,
+            integers.values.astype(np.float32) * steps,
+            rounding.stochastic_variance(integers, steps),
+        )

@@ -1,0 +1,7 @@
+"""Every update codec that an order may name. Each has a tag of its own."""
+
+from .baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
+from .pruning import Carried, Sampled
+from .uplink import Float32Uplink
+
+AnyUplink = Float32Uplink | Sampled | Carried | Float16 | EightBit | Qsgd | TopK | SparseTernary | EliasGamma

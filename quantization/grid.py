@@ -1,0 +1,103 @@
+"""Weights as integers: origin + step * (level + low-rank terms), with a step for each tensor."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from . import steps
+from .layout import Layout, Matrix
+from .low_rank import Terms
+from .rounding import MAX_LEVEL
+
+RANK = 16
+
+
+class Grid(msgspec.Struct, frozen=True):
+    """Integers laid out as `Space.parts`, and the code of each part's step."""
+
+    codes: np.ndarray
+    levels: np.ndarray
+
+    @classmethod
+    def compact(cls, codes: np.ndarray, levels: np.ndarray) -> "Grid":
+        largest = max(int(levels.max()), -int(levels.min()))
+        return cls(codes, levels.astype(np.min_scalar_type(-largest - 1)))
+
+    def rescaled(self, codes: np.ndarray, parts: Layout) -> np.ndarray:
+        """New int32 levels: those nearest to these on a grid with other steps, ties towards zero."""
+        levels = self.levels.astype(np.int32)
+        old, new = steps.sizes_of(self.codes), steps.sizes_of(codes)
+        for index in np.flatnonzero(codes != self.codes):
+            part = parts.slices[index]
+            # The product is exact and IEEE division is correctly rounded, so all processors agree.
+            scaled = np.abs(levels[part]) * float(old[index]) / float(new[index])
+            levels[part] = np.sign(levels[part]) * np.ceil(np.minimum(scaled, MAX_LEVEL) - 0.5)
+        return levels
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Where a matrix's terms lie in a grid: one part for all left factors, then a part for each right one.
+
+    The left factors share the matrix's step. A right factor's step is a power of two.
+    """
+
+    matrix: Matrix
+    rank: int
+    left_part: int
+
+    @property
+    def right_parts(self) -> slice:
+        return slice(self.left_part + 1, self.left_part + 1 + self.rank)
+
+    def terms(self, codes: np.ndarray, levels: np.ndarray, parts: Layout) -> Terms:
+        """Its factors are views of `levels`."""
+        left = parts.slices[self.left_part]
+        right = levels[left.stop : left.stop + self.rank * self.matrix.columns]
+        shifts = (-codes[self.right_parts] // 4).astype(np.int32)
+        return Terms(levels[left].reshape(self.rank, -1), right.reshape(self.rank, -1), shifts)
+
+
+@dataclass(frozen=True)
+class Space:
+    """What all versions of one run's model share."""
+
+    layout: Layout
+    origin: np.ndarray
+
+    @cached_property
+    def factors(self) -> tuple[Factors, ...]:
+        found, part = [], len(self.layout.shapes)
+        for matrix in self.layout.matrices:
+            found.append(Factors(matrix, matrix.rank_within(RANK), part))
+            part = found[-1].right_parts.stop
+        return tuple(found)
+
+    @cached_property
+    def parts(self) -> Layout:
+        """The tensors, and then the factors of each matrix."""
+        shapes = list(self.layout.shapes)
+        for factors in self.factors:
+            shapes += [(factors.rank, factors.matrix.rows), *[(factors.matrix.columns,)] * factors.rank]
+        return Layout(tuple(shapes))
+
+    def zero(self) -> Grid:
+        return Grid(np.zeros(len(self.parts.shapes), np.int64), np.zeros(self.parts.size, np.int8))
+
+    def offsets(self, codes: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """How many steps each weight lies from the origin."""
+        offsets = levels[: self.layout.size].astype(np.float32)
+        for factors in self.factors:
+            terms = factors.terms(codes, levels, self.parts)
+            if terms.left.any():
+                factors.matrix.of(offsets)[...] += terms.product(np.float64).astype(np.float32)
+        return offsets
+
+    def weights(self, grid: Grid) -> np.ndarray:
+        weights = self.offsets(grid.codes, grid.levels)
+        for part, step in zip(self.layout.slices, steps.sizes_of(grid.codes), strict=False):
+            weights[part] *= step
+        weights += self.origin
+        return weights

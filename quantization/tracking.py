@@ -1,0 +1,133 @@
+"""Fedling's downlink: a grid that follows the coordinator's weights while changing few of its integers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import steps
+from .downlink import Downlink, Memory, Pace, Progress
+from .grid import Factors, Grid, Space
+from .layout import Layout
+from .low_rank import MAX_FACTOR, MAX_SHIFT, Terms, find_terms
+from .origin import encode_origin
+from .published_model import Model
+from .rounding import MAX_LEVEL, dead_zone, sparse_dead_zone
+
+_MEMORY = 0.9
+_NEW_TERMS_A_ROUND = 4
+# Changing a step disturbs many levels, so it waits until the step is this many codes from the ideal one.
+_STEP_SLACK = 2.4
+
+
+@dataclass(frozen=True)
+class TrackingDownlink(Downlink):
+    coarseness: float = 1.0  # scales every step
+
+    def origin(
+        self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
+    ) -> tuple[bytes, np.ndarray]:
+        return encode_origin(weights, layout, fresh, seed)
+
+    def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
+        return {}, Model.on_grid(space.zero(), weights[space.layout.size :], space)
+
+    def publish(
+        self, memory: Memory, previous: Model, progress: Progress, space: Space
+    ) -> tuple[Memory, Model]:
+        assert previous.grid is not None
+        layout, tensors = space.layout, len(space.layout.shapes)
+        latest = {
+            "change": layout.spreads(progress.change) ** 2,
+            "update": layout.spreads(progress.update) ** 2,
+        }
+        slack = _STEP_SLACK if memory else 0
+        memory = {key: _MEMORY * memory.get(key, now) + (1 - _MEMORY) * now for key, now in latest.items()}
+
+        codes = previous.grid.codes.copy()
+        ideal = steps.nearest_codes(self._steps(memory, progress, space))
+        codes[:tensors] = np.where(np.abs(ideal - codes[:tensors]) > slack, ideal, codes[:tensors])
+        for factors in space.factors:
+            codes[factors.left_part] = codes[factors.matrix.tensor]
+        levels = previous.grid.rescaled(codes, space.parts)
+        for factors in space.factors:
+            _balance(factors, codes, levels, space)
+
+        # A device that comes every round pays for each level that flickers, so levels then wait longer.
+        threshold = 0.5 + 0.1 * progress.pace.participation
+        error = (progress.weights[: layout.size] - space.origin) / layout.spread(
+            steps.sizes_of(codes[:tensors])
+        )
+        error -= space.offsets(codes, levels)
+        rng = np.random.default_rng(progress.pace.round)
+        # Terms pay where patches are sparse. In the dense ones of rare devices they leave the rest lagging.
+        for factors in space.factors if progress.pace.often else ():
+            terms = factors.terms(codes, levels, space.parts)
+            _follow(terms, factors.matrix.of(error), threshold, rng)
+            codes[factors.right_parts] = -4 * terms.shifts
+        change = sparse_dead_zone(error, threshold)
+        levels[change.indices] = np.clip(levels[change.indices] + change.values, -MAX_LEVEL, MAX_LEVEL)
+        return memory, Model.on_grid(Grid.compact(codes, levels), progress.weights[layout.size :], space)
+
+    def _steps(self, memory: Memory, progress: Progress, space: Space) -> np.ndarray:
+        """A step is some rounds' worth of a typical weight's movement, so it has the model's own scale."""
+        layout, pace = space.layout, progress.pace
+        movement = np.average(memory["change"], weights=layout.sizes) ** 0.5
+        rounds = self.coarseness * (14 + 6 * pace.participation) * precision_for(layout, pace)
+        # Where devices push hard the loss is sensitive, and the step is finer.
+        push = np.maximum(memory["update"], 1e-8 * memory["update"].max() + 1e-300) ** -0.125
+        sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=layout.sizes))
+        # Never coarse beside the tensor's own weights, and never too fine to reach them.
+        reach = np.array([np.abs(progress.weights[p] - space.origin[p]).max() for p in layout.slices])
+        return np.maximum(
+            np.minimum(sizes, self.coarseness * layout.spreads(progress.weights)), reach / 2**13
+        )
+
+
+def precision_for(layout: Layout, pace: Pace) -> float:
+    """At most 1, and less where finer steps are worth more than their bytes.
+
+    That is so in the first rounds, before errors can even out; towards the end, so that what lags behind
+    catches up; and for small models, whose messages are mostly headers.
+    """
+    early = min(1, pace.round / 10) ** 0.5
+    # Finer steps cost a fleet that returns rarely more, since its patches are dense already.
+    late = (0.6 - 0.3 * pace.participation) ** max(0, 2 * pace.round / pace.rounds - 1)
+    return early * late * min(1, layout.size / 40_000) ** 0.5
+
+
+def _balance(factors: Factors, codes: np.ndarray, levels: np.ndarray, space: Space) -> None:
+    """Keep one unit of each right factor worth about one step, as its left factor grows or shrinks."""
+    terms = factors.terms(codes, levels, space.parts)
+    np.clip(terms.left, -MAX_FACTOR, MAX_FACTOR, out=terms.left)
+    unit = np.ldexp(np.linalg.norm(terms.left, axis=1), -terms.shifts)
+    finer = (unit > 1.6) & (terms.shifts < MAX_SHIFT) & (np.abs(terms.right).max(axis=1) <= MAX_FACTOR // 2)
+    coarser = (unit > 0) & (unit < 0.5) & (terms.shifts > 0)
+    terms.right[finer] *= 2
+    terms.right[coarser] = np.trunc(terms.right[coarser] / 2)
+    codes[factors.right_parts] += 4 * (coarser.astype(int) - finer)
+
+
+def _follow(terms: Terms, error: np.ndarray, threshold: float, rng: np.random.Generator) -> None:
+    """Move the terms towards the error and start new ones. Both are changed in place."""
+    used = terms.left.any(axis=1) & terms.right.any(axis=1)
+    if used.any():
+        left, right = terms.left[used].astype(np.float32), terms.right[used].astype(np.float32)
+        units = np.ldexp(np.float32(1), -terms.shifts[used, None])
+        _fit(left, right * units, error.T, threshold)
+        _fit(right, left * units, error, threshold)
+        terms.left[used], terms.right[used] = left, right
+    if len(free := np.flatnonzero(~used)):
+        new = find_terms(error, min(len(free), _NEW_TERMS_A_ROUND), rng)
+        free = free[: len(new.shifts)]
+        terms.left[free], terms.right[free], terms.shifts[free] = new.left, new.right, new.shifts
+        error -= new.product()
+
+
+def _fit(factors: np.ndarray, partners: np.ndarray, error: np.ndarray, threshold: float) -> None:
+    """One pass of integer coordinate descent on error - partners.T @ change of factors."""
+    gram, along, changes = partners @ partners.T, partners @ error, np.zeros_like(factors)
+    for j in np.flatnonzero(gram.diagonal()):
+        change = dead_zone((along[j] - gram[j] @ changes) / gram[j, j], threshold)
+        changes[j] = np.clip(factors[j] + change, -MAX_FACTOR, MAX_FACTOR) - factors[j]
+    factors += changes
+    error -= partners.T @ changes

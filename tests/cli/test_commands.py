@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fedling.models import Export
+from support.processes import fedling
+
+
+def fails_with(result, *words):
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert all(str(word) in result.stderr for word in words), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "unwanted"),
+    [
+        ("import fedling.cli", {"numpy"}),
+        (
+            "import fedling.edge_client",
+            {"tensorflow", "keras", "matplotlib", "jinja2", "rich", "amqtt", "platformdirs"},
+        ),
+    ],
+)
+def test_help_and_the_device_import_nothing_heavy(statement, unwanted):
+    modules = subprocess.check_output(
+        [sys.executable, "-c", f"{statement}; import sys; print(*sys.modules)"], text=True
+    )
+    assert not unwanted & set(modules.split())
+
+
+def test_export_writes_a_file_that_opens(task, tmp_path):
+    result = fedling("export", task, "--out", tmp_path / "new/model.fedling")
+    assert result.returncode == 0 and "11,703 parameters" in result.stdout
+    assert Export.load(tmp_path / "new/model.fedling").bundle.parameters == 13 * 100 + 101 * 100 + 101 * 3
+
+
+def test_bad_files_end_a_command_with_their_name_and_no_traceback(task, tmp_path):
+    def simulate():
+        return fedling("simulate", task, "--out", tmp_path / "run")
+
+    fails_with(
+        fedling("simulate", tmp_path / "no.toml", "--out", tmp_path / "run"), "no.toml", "fedling init"
+    )
+    fails_with(fedling("keyboard", tmp_path), "no model.tflite")
+    fails_with(fedling("simulate", task, "--out", task / "run"), task)
+    device = ("device", "--state", tmp_path / "state", "--broker", "mqtt://127.0.0.1:1", "--name")
+    fails_with(fedling(*device, "a", "--data", tmp_path / "no.csv"), "no.csv")
+    fails_with(fedling(*device, "a\nb", "--data", task.parent / "test.npz"), "cannot name a device")
+
+    np.savez(task.parent / "train/d2.npz", x=np.zeros((5, 7)), y=np.zeros(5))
+    fails_with(simulate(), "d2.npz")
+    (task.parent / "train/d2.npz").write_bytes(b"not an archive")
+    fails_with(simulate(), "d2.npz")
+    (task.parent / "train/d2.npz").unlink()
+    task.write_text(task.read_text().replace('"mlp"\nsize = 0.5', '"gone.keras"'))
+    fails_with(simulate(), "gone.keras")
+    (task.parent / "gone.keras").write_text("not a model")
+    fails_with(simulate(), "gone.keras")
+    assert not (tmp_path / "run/summary.json").exists()
+
+
+def test_a_keyboard_learns_its_users_text_and_suggests_from_the_tflite_file(tmp_path):
+    (tmp_path / "train").mkdir()
+    for name in "ab":
+        (tmp_path / f"train/{name}.txt").write_text(
+            "Red fox runs home. Blue whale swims deep, secret. " * 150
+        )
+    (tmp_path / "words.txt").write_text("red\nfox\nruns\nhome\nblue\nwhale\nswims\ndeep\nrust\n")
+    (tmp_path / "task.toml").write_text(
+        '[model]\nsource = "keyboard"\nsize = 0.25\noutputs = 20\n[data]\ntrain = "train"\npublic = "words.txt"\n'
+        "[training]\nrounds = 40\n"
+    )
+    result = fedling("simulate", tmp_path, "--out", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    assert "secret" not in (tmp_path / "run/vocabulary.txt").read_text()
+    # One word in nine is unknown, and so a miss.
+    assert json.loads((tmp_path / "run/summary.json").read_text())["metrics"]["top3"] == pytest.approx(
+        8 / 9, abs=0.005
+    )
+
+    (tmp_path / "run/model.keras").unlink()
+    lines = fedling("keyboard", tmp_path / "run", input="Red fox\nthe BLUE whale\n").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["runs", "swims"] and len(lines[0].split()) == 3
+
+    from fedling.models import Keyboard
+
+    assert Keyboard(tmp_path / "run").suggest("Red fox Ru") == ["runs", "rust"]

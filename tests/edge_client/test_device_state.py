@@ -1,0 +1,64 @@
+import os
+
+import numpy as np
+
+from fedling.edge_client import LocalWork
+from fedling.edge_client.error_feedback import CarriedError
+from fedling.edge_client.state import StateFolder
+from fedling.protocol import Keys
+from support.fleets import Fleet, labelled_rows
+
+
+def test_the_remainder_follows_what_the_coordinator_accepted():
+    one, two = np.ones(1), np.full(1, 2.0)
+    carried = CarriedError().settle(b"run", 0).proposing(1, one).settle(b"run", 1).proposing(2, two)
+    assert carried.settle(b"run", 2).settled is two
+    assert carried.settle(b"run", 1).settled is one  # round 2 was lost or refused
+    assert carried.settle(b"run", 3).settled is None  # the device's state is older than the run's
+    assert carried.settle(b"other", 2).settled is None
+
+
+def restarting(task, folder, before_restart=lambda: None):
+    """A run in which one device restarts from its folder after the third round."""
+    fleet, keys = Fleet(task), Keys.generate()
+    for rounds in (3, None):
+        fleet.network.kill(fleet.devices["d1"])
+        fleet.start_device("d1", LocalWork("d1", fleet.sources["d1"], StateFolder(folder)), keys)
+        fleet.run(rounds)
+        if rounds:
+            before_restart()
+    return fleet
+
+
+def test_a_restart_changes_nothing_and_downloads_nothing_again(task, tmp_path):
+    restarted, steady = restarting(task, tmp_path), Fleet(task).run()
+    assert restarted.weights.tobytes() == steady.weights.tobytes()
+    assert restarted.records[-1].first_download_bytes == steady.records[-1].first_download_bytes
+    assert (tmp_path / "state").stat().st_mode & 0o077 == 0
+
+
+def test_damaged_state_is_fetched_again(task, tmp_path, caplog):
+    def damage():
+        for name in ("state", "assets"):
+            (tmp_path / name).write_bytes(b"torn")
+
+    assert restarting(task, tmp_path, damage).training.checkpoint.updates == 24
+    assert "state is damaged" in caplog.text
+
+
+def test_a_full_disk_does_not_stop_training(task, tmp_path, monkeypatch, caplog):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    fleet = restarting(task, tmp_path, lambda: monkeypatch.setattr(os, "fsync", full))
+    assert fleet.training.checkpoint.updates == 24 and "No space left" in caplog.text
+
+
+def test_data_is_read_again_as_it_grows(task, caplog):
+    caplog.set_level("INFO")
+    fleet = Fleet(task).run(rounds=2)
+    np.savez(task.parent / "train/d0.npz", **labelled_rows(333, np.random.default_rng(5)))
+    fleet.run()
+    assert (
+        "Round 2: trained on 70 examples" in caplog.text and "Round 4: trained on 333 examples" in caplog.text
+    )

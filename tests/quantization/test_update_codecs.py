@@ -1,0 +1,131 @@
+import contextlib
+import random
+import tracemalloc
+import typing
+
+import msgspec
+import numpy as np
+import pytest
+
+from fedling.foundation import Refusal
+from fedling.quantization import IMPORTANCE, AnyUplink, Float32Uplink, Layout, Pace, Trained, auto
+from fedling.quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
+from fedling.quantization.pruning import Carried, Sampled
+
+LAYOUT = Layout(((40, 30), (30,), (3, 8, 12), ()))
+CODECS = [
+    Float32Uplink(),
+    Sampled(8),
+    Carried(6),
+    Float16(),
+    EightBit(),
+    Qsgd(8),
+    TopK(20),
+    SparseTernary(20),
+    EliasGamma(2.0),
+]
+
+
+def an_update(seed=0):
+    rng = np.random.default_rng(seed)
+    update = rng.laplace(size=LAYOUT.size).astype(np.float32)
+    update[:1200] += 2 * np.outer(rng.normal(size=40), rng.normal(size=30)).ravel()
+    return update
+
+
+def sent(codec, update, rng, layout=LAYOUT):
+    return codec.decode(codec.encode(Trained(update), layout, rng), layout).to_dense(layout.size)
+
+
+def test_every_codec_is_tested_and_survives_the_wire():
+    assert {type(codec) for codec in CODECS} == set(typing.get_args(AnyUplink))
+    assert [
+        msgspec.msgpack.decode(msgspec.msgpack.encode(codec), type=AnyUplink) for codec in CODECS
+    ] == CODECS
+
+
+@pytest.mark.parametrize(
+    "codec", [Sampled(8), Sampled(8, importance=1), Qsgd(8), EliasGamma(4.0), EightBit()], ids=repr
+)
+def test_random_rounding_is_unbiased(codec):
+    update, rng = an_update(), np.random.default_rng(1)
+    errors = np.array([sent(codec, update, rng) - update for _ in range(400)])
+    # Unbiased errors average out as 1 / n; a bias would stay.
+    assert (errors.mean(axis=0) ** 2).mean() < 1.3 * (errors**2).mean() / 400
+
+
+def test_the_stated_noise_is_about_the_real_noise():
+    update, rng, codec = an_update(), np.random.default_rng(1), Sampled(12)
+    decoded = codec.decode(codec.encode(Trained(update), LAYOUT, rng), LAYOUT)
+    assert decoded.noise.values.sum() == pytest.approx(
+        ((decoded.to_dense(LAYOUT.size) - update) ** 2).sum(), rel=0.3
+    )
+
+
+@pytest.mark.parametrize("codec", [codec for codec in CODECS if codec.carries_error], ids=repr)
+def test_what_is_carried_forward_is_sent_in_the_end(codec):
+    update, rng, carried = an_update(), np.random.default_rng(1), 0
+    for _ in range(600):
+        carried = carried + update
+        carried -= sent(codec, carried, rng)
+    assert np.linalg.norm(carried) < 0.1 * np.linalg.norm(600 * update)
+
+
+@pytest.mark.parametrize("participation", [0.01, 1.0])
+@pytest.mark.parametrize("scale", [2.0**-60, 2.0**40])
+def test_auto_sends_the_same_at_any_scale(participation, scale):
+    codec = auto().uplink(LAYOUT, Pace(20, 100, participation))
+    assert codec.carries_error == (participation == 1)
+    plain, scaled = (
+        sent(codec, an_update() * np.float32(s), np.random.default_rng(0)) / s for s in (1, scale)
+    )
+    np.testing.assert_allclose(scaled, plain, atol=1e-3)
+
+
+def test_low_rank_terms_remove_more_error_for_fewer_bytes():
+    rng, layout = np.random.default_rng(0), Layout(((300, 200),))
+    update = (rng.normal(size=(300, 2)) @ rng.normal(size=(2, 200))).astype(np.float32).ravel()
+    sizes, errors = {}, {}
+    for rank in (0, 4):
+        sizes[rank] = len(Carried(6, rank).encode(Trained(update), layout, rng))
+        errors[rank] = np.linalg.norm(sent(Carried(6, rank), update, rng, layout) - update)
+    assert sizes[4] < sizes[0] / 3 and errors[4] < errors[0] / 3
+
+
+def test_each_importance_score_favours_its_own_layer():
+    rng, layout = np.random.default_rng(0), Layout(((5000,), (5000,), (5000,)))
+    update = rng.normal(size=layout.size).astype(np.float32) * np.repeat(np.float32([1, 0.01, 1]), 5000)
+    trained = Trained(update, lambda: np.repeat(np.float32([1, 1, 100]), 5000))
+    kept = {}
+    for number, name in enumerate(IMPORTANCE):
+        codec = Sampled(12, importance=number)
+        kept[name] = np.bincount(codec.decode(codec.encode(trained, layout, rng), layout).indices // 5000)
+    assert kept["attention"][1] > 5 * kept["magnitude"][1]
+    assert kept["sensitivity"][2] > 5 * kept["sensitivity"][0]
+
+
+def test_elias_gamma_spends_the_bits_of_its_definition():
+    update = np.zeros(LAYOUT.size, np.float32)
+    update[4::5][:64] = 3  # runs of 5 take 5 bits, magnitudes of 3 take 3, and signs take 1
+    coded = EliasGamma(1.0).encode(Trained(update), LAYOUT, np.random.default_rng(0))
+    assert sum(map(len, msgspec.msgpack.decode(coded))) == 64 * 9 // 8
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_an_update_of_zeros_is_fine(codec):
+    assert np.abs(sent(codec, np.zeros(LAYOUT.size, np.float32), np.random.default_rng(0))).max() < 1e-20
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_mutated_updates_are_refused_or_fit_and_never_take_much_memory(codec):
+    coded, rng = codec.encode(Trained(an_update()), LAYOUT, np.random.default_rng(0)), random.Random(0)
+    tracemalloc.start()
+    for _ in range(400):
+        mutant = bytearray(coded[: rng.choice([None, None, rng.randrange(1, len(coded))])])
+        for _ in range(rng.randrange(1, 4)):
+            mutant[rng.randrange(rng.choice([min(24, len(mutant)), len(mutant)]))] = rng.randrange(256)
+        with contextlib.suppress(Refusal), np.errstate(all="ignore"):
+            assert codec.decode(bytes(mutant), LAYOUT).to_dense(LAYOUT.size).shape == (LAYOUT.size,)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 1_000_000
