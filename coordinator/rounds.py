@@ -9,6 +9,7 @@ from ..federated import Accumulator, Order
 from ..foundation import FedlingError, Refusal
 from ..protocol import Keys, Topics, Traffic
 from ..protocol.exchange import Exchange
+from ..protocol.frames import Gone
 from ..protocol.messages import Decline, Invite, Nudge, Reply, Status
 from ..protocol.node import Action, Connected, Done, Event, Job, Received, Timer
 from ..protocol.refusal_log import printable
@@ -176,11 +177,11 @@ class Coordinator:
 
     def _hear(self, attempt: _Attempt, heard: Heard, now_s: float) -> None:
         name, exchange = heard.name, attempt.exchange
+        exchange.heard(name)
         match heard.message:
-            case None:
+            case Gone():
                 exchange.left(name, now_s)
             case Status() as status:
-                exchange.returned(name)
                 if status.exchange == exchange.number:
                     if heard.reconnected:
                         self._board.send(name, Nudge(exchange.number))

@@ -24,10 +24,10 @@ REANNOUNCE_S = 1.0
 
 @dataclass(frozen=True)
 class Heard:
-    """A verified message from a member, or None for its will."""
+    """A member's verified message, its will, or a piece of a transfer, which shows only that it is there."""
 
     name: str
-    message: Status | Reply | Decline | None
+    message: Status | Reply | Decline | frames.Frame
     parts: tuple[bytes, ...] = ()
     reconnected: bool = False
 
@@ -149,7 +149,7 @@ class Switchboard:
                 delivery = Delivery(frame.message, ())
         if delivery and isinstance(delivery.message, Reply | Decline):
             return Heard(name, delivery.message, delivery.parts)
-        return None
+        return Heard(name, frame)
 
     def _admit(self, name: str, status: Status, now_s: float) -> Heard | None:
         try:
@@ -172,7 +172,7 @@ class Switchboard:
             return None
         self.roster.online.discard(name)
         self.send(name, Nudge(0))  # a will may be stale or forged; a device that is there answers this
-        return Heard(name, None)
+        return Heard(name, frames.Gone())
 
     def _check_announcement(self, event: Received, now_s: float) -> None:
         """Put ours back when another replaces it, unless we have only just come and the other is older."""

@@ -1,24 +1,21 @@
 """What compression left out of a device's updates, kept until the device knows what became of them."""
 
-import msgspec
+from dataclasses import dataclass, field
+
 import numpy as np
 
 
-class CarriedError(msgspec.Struct, frozen=True):
-    """The remainder as of the last accepted update, and as it will be if the latest is accepted too."""
+@dataclass
+class CarriedError:
+    """By run and round: the remainder after the last accepted update, and after the latest one."""
 
-    run: bytes = b""
-    settled_round: int = 0
-    settled: np.ndarray | None = None
-    pending_round: int = 0
-    pending: np.ndarray | None = None
+    remainders: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict)
 
-    def settle(self, run: bytes, accepted_round: int) -> "CarriedError":
-        """Keep the remainder that belongs to the last update that the coordinator's model holds."""
-        known = {self.settled_round: self.settled} if run == self.run else {}
-        if run == self.run and self.pending_round:
-            known[self.pending_round] = self.pending
-        return CarriedError(run, accepted_round, known.get(accepted_round))
+    def settle(self, run: bytes, accepted_round: int) -> np.ndarray | None:
+        """Keep only the remainder of the last update that the coordinator's model holds, and return it."""
+        settled = self.remainders.get((run, accepted_round))
+        self.remainders = {} if settled is None else {(run, accepted_round): settled}
+        return settled
 
-    def proposing(self, round: int, remainder: np.ndarray | None) -> "CarriedError":
-        return msgspec.structs.replace(self, pending_round=round, pending=remainder)
+    def propose(self, run: bytes, round: int, remainder: np.ndarray) -> None:
+        self.remainders[run, round] = remainder

@@ -13,7 +13,8 @@ from ..foundation import FedlingError, Refusal, digest
 from ..models.data import DataError, Source, split_holdout
 from ..protocol.messages import Invite
 from ..quantization import Model, apply_patch
-from .state import Holdings, StateFolder
+from .error_feedback import CarriedError
+from .state import StateFolder
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +45,13 @@ class LocalWork:
     ) -> None:
         self.name = name
         self._data, self._folder, self._shelf = data, folder, shelf or Shelf()
-        blobs, self._holdings = folder.load() if folder else ((), Holdings())
-        self._assets = Assets(blobs, roomy=shelf is not None)
+        blank = Assets((), roomy=True), None, CarriedError()
+        self._assets, self._model, self._carried = folder.load() if folder else blank
 
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
         """The digests of the assets and of the model."""
-        model = self._holdings.model
+        model = self._model
         return self._assets.digests, model.digest if model else b""
 
     def answer(
@@ -58,19 +59,9 @@ class LocalWork:
     ) -> bytes | Declined | OutOfStep:
         try:
             order = Order.from_bytes(invite.order)
-            if (
-                not parts
-                or not self._take_assets(parts[1:])
-                or not (model := self._patched(invite, parts[0]))
-            ):
+            if not (parts and self._take_assets(parts[1:]) and self._take_patch(invite, parts[0])):
                 return OutOfStep()
-            carried = self._holdings.carried.settle(run, invite.accepted_round)
-            self._holdings = Holdings(model, carried)
-            try:
-                return self._work(order, invite.round, model, cancelled)
-            finally:
-                if self._folder:
-                    self._folder.save(self._holdings)
+            return self._work(run, invite, order, cancelled)
         except DataError as error:
             log.error("%s", error)
             return Declined(error.public)
@@ -91,25 +82,30 @@ class LocalWork:
         assets = Assets(blobs, self._assets.roomy)
         self._assets = self._shelf.assets.setdefault(assets.digests, assets)
         if self._folder:
-            self._folder.save_assets(blobs)
+            self._folder.save_assets(assets)
         return True
 
-    def _patched(self, invite: Invite, patch: bytes) -> Model | None:
-        base = self._holdings.model if invite.base else None
+    def _take_patch(self, invite: Invite, patch: bytes) -> bool:
+        base = self._model if invite.base else None
         if invite.base and (base is None or base.digest != invite.base):
-            return None
+            return False
         model = self._shelf.models.get(invite.model)
         model = model or (apply_patch(base, patch, self._assets.space) if patch else base)
         if model is None or self._assets.name_of(model) != invite.model:
             log.warning("The patched model does not have the coordinator's hash. Asking for all of it.")
-            self._holdings = Holdings(None, self._holdings.carried)
-            return None
-        self._shelf.models[invite.model] = model
-        return model
+            self._model = None
+            return False
+        self._model = self._shelf.models[invite.model] = model
+        if self._folder:
+            self._folder.save_model(self._assets, model)
+        return True
 
     def _work(
-        self, order: Order, round: int, model: Model, cancelled: Callable[[], bool]
+        self, run: bytes, invite: Invite, order: Order, cancelled: Callable[[], bool]
     ) -> bytes | Declined:
+        model, round = self._model, invite.round
+        assert model
+        carried = self._carried.settle(run, invite.accepted_round)
         assets, reading = self._assets, self._assets.reading
         train, held_out = split_holdout(
             self._data.read(reading.schema, assets.bundle.signature), reading.schema
@@ -136,10 +132,12 @@ class LocalWork:
             ):
                 log.error("Round %d: %s.", round, DIVERGED)
                 return Declined(DIVERGED)
-        carried = self._holdings.carried
-        coded, remainder = order.encode_result(result, carried.settled, assets.space.layout, rng)
+        coded, remainder = order.encode_result(result, carried, assets.space.layout, rng)
+        if remainder is not None:
+            self._carried.propose(run, round, remainder)
         if result.update is not None:
-            self._holdings = Holdings(model, carried.proposing(round, remainder))
+            if self._folder:
+                self._folder.save_remainder(run, round, self._carried)
             log.info(
                 "Round %d: trained on %d examples; the update is %d bytes.",
                 round,

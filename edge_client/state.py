@@ -5,50 +5,78 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
+from ..experiment.assets import Assets
 from ..foundation import FedlingError, StoredFormat
-from ..quantization import Model
+from ..quantization import Grid, Model
 from .error_feedback import CarriedError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Holdings(msgspec.Struct, frozen=True):
-    model: Model | None = None
-    carried: CarriedError = CarriedError()
+class _StoredModel(msgspec.Struct):
+    assets: tuple[bytes, ...]  # the digests of those that it goes with
+    grid: Grid | None
+    floats: np.ndarray  # the weights that the grid does not give
+
+
+class _Remainder(msgspec.Struct):
+    run: bytes
+    round: int
+    values: np.ndarray
 
 
 _ASSETS = StoredFormat("assets", 1, tuple[bytes, ...])
-_HOLDINGS = StoredFormat("device state", 1, Holdings)
+_MODEL = StoredFormat("model", 1, _StoredModel)
+_REMAINDER = StoredFormat("remainder", 1, _Remainder)
 
 
 class StateFolder:
-    """All of it can be had again from the coordinator, so a damaged file or a full disk stops nothing."""
+    """A run goes on without any of it, so a damaged file or a full disk stops nothing."""
 
     def __init__(self, path: Path) -> None:
-        self._assets, self._holdings = path / "assets", path / "state"
+        self._path = path
 
-    def load(self) -> tuple[tuple[bytes, ...], Holdings]:
-        return _read(_ASSETS, self._assets) or (), _read(_HOLDINGS, self._holdings) or Holdings()
+    def load(self) -> tuple[Assets, Model | None, CarriedError]:
+        assets = Assets(self._read(_ASSETS, "assets") or (), roomy=False)
+        stored, model = self._read(_MODEL, "model"), None
+        if stored and stored.assets == assets.digests:
+            model = (
+                Model.on_grid(stored.grid, stored.floats, assets.space)
+                if stored.grid
+                else Model(stored.floats)
+            )
+        remainders = (self._read(_REMAINDER, path.name) for path in self._path.glob("remainder-*"))
+        return assets, model, CarriedError({(r.run, r.round): r.values for r in remainders if r})
 
-    def save_assets(self, blobs: tuple[bytes, ...]) -> None:
-        _write(_ASSETS, self._assets, blobs)
+    def save_assets(self, assets: Assets) -> None:
+        self._write(_ASSETS, "assets", assets.blobs)
 
-    def save(self, holdings: Holdings) -> None:
-        _write(_HOLDINGS, self._holdings, holdings)
+    def save_model(self, assets: Assets, model: Model) -> None:
+        floats = model.weights[assets.space.layout.size :] if model.grid else model.weights
+        self._write(_MODEL, "model", _StoredModel(assets.digests, model.grid, floats))
 
+    def save_remainder(self, run: bytes, round: int, carried: CarriedError) -> None:
+        """Write this round's. The one before it is on disk already, and any others are stale."""
+        kept = {f"remainder-{number}" for _, number in carried.remainders}
+        for path in self._path.glob("remainder-*"):
+            if path.name not in kept:
+                path.unlink()
+        if (values := carried.remainders.get((run, round))) is not None:
+            self._write(_REMAINDER, f"remainder-{round}", _Remainder(run, round, values))
 
-def _read(stored: StoredFormat[T], path: Path) -> T | None:
-    try:
-        return stored.read(path) if path.exists() else None
-    except FedlingError as error:
-        log.warning("%s Starting without it.", error)
-        return None
+    def _read(self, stored: StoredFormat[T], name: str) -> T | None:
+        try:
+            return stored.read(self._path / name) if (self._path / name).exists() else None
+        except FedlingError as error:
+            log.warning("%s Starting without it.", error)
+            return None
 
-
-def _write(stored: StoredFormat[T], path: Path, value: T) -> None:
-    try:
-        stored.write(path, value, private=True)  # a remainder says as much about the data as an update does
-    except OSError as error:
-        log.warning("Could not save %s: %s. Going on from memory.", path, error.strerror)
+    def _write(self, stored: StoredFormat[T], name: str, value: T) -> None:
+        try:
+            # Private, since a remainder says as much about the data as an update does.
+            stored.write(self._path / name, value, private=True, durable=False)
+        except OSError as error:
+            log.warning("Could not save %s: %s. Going on from memory.", self._path / name, error.strerror)

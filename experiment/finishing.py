@@ -1,7 +1,5 @@
 """The files that a finished run leaves for its user."""
 
-import numpy as np
-
 from ..models.keras_export import final_files, tflite_metrics
 from ..models.keyboard import VOCABULARY_FILE
 from .assets import Assets
@@ -9,17 +7,14 @@ from .preparation import Prepared
 from .report import render_report
 from .run_folder import Checkpoint, RunFolder, Summary
 
-MAX_CALIBRATION_ROWS = 256
-
 
 def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) -> Summary:
     """Write the model that devices hold in its three forms, then the report and, last, the summary."""
     assets, model, test = Assets(checkpoint.assets), checkpoint.state.model, prepared.test
     schema, scaling = assets.reading.schema, assets.reading.scaling
     # Only the test file may calibrate: it is the only data that the coordinator holds.
-    calibration = test and test.take(np.random.default_rng(0).permutation(len(test))[:MAX_CALIBRATION_ROWS])
     files = final_files(
-        prepared.source, model.weights, scaling=scaling.arrays() if scaling else None, calibration=calibration
+        prepared.source, model.weights, scaling=scaling and scaling.arrays(), calibration=test
     )
     if schema.words:
         files[VOCABULARY_FILE] = "".join(f"{word}\n" for word in schema.words).encode()

@@ -1,6 +1,8 @@
 """Typed values as MessagePack, for the wire and for versioned files. Nothing is ever pickled."""
 
 import hashlib
+import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -47,32 +49,27 @@ def _unpack_array(_code: int, content: memoryview) -> np.ndarray:
 
 @dataclass(frozen=True)
 class StoredFormat(Generic[T]):
-    """A kind of file: its name and version, a checksum, then one value of type `schema`."""
+    """A kind of file: a line with its name, version and CRC-32, then one value of type `schema`."""
 
     name: str
     version: int
     schema: type[T]
 
-    def write(self, path: Path, value: T, *, private: bool = False) -> None:
+    def write(self, path: Path, value: T, *, private: bool = False, durable: bool = True) -> None:
         body = msgspec.msgpack.encode(value, enc_hook=_pack_array)
-        content = msgspec.msgpack.encode((f"fedling {self.name}", self.version, digest(body), body))
-        write_atomically(path, content, private=private)
+        head = f"fedling {self.name} {self.version} {zlib.crc32(body):08x}\n".encode()
+        write_atomically(path, head, body, private=private, durable=durable)
 
     def read(self, path: Path) -> T:
-        damaged = FedlingError(f"{path} is damaged, or is not a Fedling {self.name} file.")
-        try:
-            name, version, checksum, body = msgspec.msgpack.decode(
-                path.read_bytes(), type=tuple[str, int, bytes, bytes]
+        head, _, body = path.read_bytes().partition(b"\n")
+        found = re.fullmatch(rb"fedling %b (\d{1,9}) %08x" % (self.name.encode(), zlib.crc32(body)), head)
+        if not found:
+            raise FedlingError(f"{path} is damaged, or is not a Fedling {self.name} file.")
+        if int(found[1]) != self.version:
+            raise FedlingError(
+                f"{path} has format version {int(found[1])}, and this Fedling reads version {self.version}. "
+                "Upgrade Fedling."
             )
-            if name != f"fedling {self.name}" or checksum != digest(body):
-                raise damaged
-            if version != self.version:
-                raise FedlingError(
-                    f"{path} has format version {version}, and this Fedling reads version {self.version}. "
-                    "Upgrade Fedling."
-                )
-            return msgspec.msgpack.decode(
-                body, type=self.schema, ext_hook=_unpack_array, dec_hook=lambda _type, value: value
-            )
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise damaged from None
+        return msgspec.msgpack.decode(
+            body, type=self.schema, ext_hook=_unpack_array, dec_hook=lambda _type, value: value
+        )

@@ -1,6 +1,7 @@
 """One exchange as its host sees it: who is still awaited, whom to nudge, and when it closes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .node import Alarms
@@ -8,6 +9,7 @@ from .node import Alarms
 FIRST_NUDGE_S = 5.0
 ABSENCE_GRACE_S = 5.0
 MAX_INVITATIONS = 8
+MAX_UNANSWERED_NUDGES = 3  # a node that is busy still answers them, so after these it counts as gone
 
 
 class Exchange:
@@ -24,6 +26,7 @@ class Exchange:
         self._absent: set[str] = set()
         self._grace_ends_s = math.inf
         self._nudges = Alarms()
+        self._unanswered = Counter[str]()
 
     @property
     def closes_at_s(self) -> float:
@@ -63,10 +66,14 @@ class Exchange:
             self._absent.add(name)
             self._grace_ends_s = now_s + ABSENCE_GRACE_S
 
-    def returned(self, name: str) -> None:
+    def heard(self, name: str) -> None:
         self._absent.discard(name)
+        del self._unanswered[name]
 
     def due_nudges(self, now_s: float) -> Iterator[str]:
         for name in self._nudges.pop_due(now_s):
             self._nudges.set(name, now_s + max(FIRST_NUDGE_S, now_s - self._started_s))
+            if self._unanswered[name] == MAX_UNANSWERED_NUDGES:
+                self.left(name, now_s)
+            self._unanswered[name] += 1
             yield name

@@ -54,6 +54,9 @@ class Gone:
     """A device's will. The broker sends it, so it is a hint and carries no signature."""
 
 
+Frame = Signed | Chunk | Want | Gone
+
+
 def context(topic: str, epoch: bytes = b"", session: bytes = b"") -> bytes:
     """What a signature covers beside the message. The topic names the device and the direction."""
     return msgspec.msgpack.encode(("fedling", VERSION, topic, epoch, session))
@@ -81,7 +84,7 @@ def want_frame(hashes: Sequence[bytes]) -> bytes:
     return _WANT + msgspec.msgpack.encode(hashes)
 
 
-def parse(frame: bytes) -> Signed | Chunk | Want | Gone:
+def parse(frame: bytes) -> Frame:
     if not 2 <= len(frame) <= MAX_FRAME_BYTES:
         raise Refusal(f"a frame holds 2 to {MAX_FRAME_BYTES} bytes, not {len(frame)}")
     if frame[0] != VERSION:

@@ -8,7 +8,8 @@ from ..uplink import Trained, Uplink, floats
 
 class Float16(Uplink, frozen=True, tag=3):
     def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
-        return trained.update.astype("<f2").tobytes()
+        with np.errstate(over="ignore"):  # the coordinator refuses what overflows
+            return trained.update.astype("<f2").tobytes()
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:
         return Delta.dense(floats(coded, "<f2", layout.size).astype(np.float32))

@@ -70,7 +70,8 @@ def test_a_keyboard_learns_its_users_text_and_suggests_from_the_tflite_file(tmp_
         )
     (tmp_path / "words.txt").write_text("red\nfox\nruns\nhome\nblue\nwhale\nswims\ndeep\nrust\n")
     (tmp_path / "task.toml").write_text(
-        '[model]\nsource = "keyboard"\nsize = 0.25\noutputs = 20\n[data]\ntrain = "train"\npublic = "words.txt"\n'
+        '[model]\nsource = "keyboard"\nsize = 0.25\noutputs = 20\n'
+        '[data]\ntrain = "train"\npublic = "words.txt"\n'
         "[training]\nrounds = 40\n"
     )
     result = fedling("simulate", tmp_path, "--out", tmp_path / "run")
@@ -82,7 +83,7 @@ def test_a_keyboard_learns_its_users_text_and_suggests_from_the_tflite_file(tmp_
     )
 
     (tmp_path / "run/model.keras").unlink()
-    lines = fedling("keyboard", tmp_path / "run", input="Red fox\nthe BLUE whale\n").stdout.splitlines()
+    lines = fedling("keyboard", tmp_path / "run", input="Red fox\nhome. BLUE whale\n").stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["runs", "swims"] and len(lines[0].split()) == 3
 
     from fedling.models import Keyboard

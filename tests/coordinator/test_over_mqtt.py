@@ -61,8 +61,9 @@ def test_counted_and_simulated_bytes_are_a_proxys(task, tmp_path, mosquitto, pre
         assert traffic.down == pytest.approx(proxy.bytes("down"), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_coordinator_its_broker_a_device_and_garbage(tmp_path, mosquitto, start):
-    task, run = write_task(tmp_path / "task", rounds=400), tmp_path / "run"
+    task, run = write_task(tmp_path / "task", rounds=400, extra="deadline_s = 5"), tmp_path / "run"
     devices = start_devices(start, task, mosquitto.url)
     command = ("serve", task, "--out", run, "--broker", mosquitto.url)
     first = start(*command)

@@ -170,14 +170,15 @@ def silence(*names):
     return route
 
 
-def test_a_silent_device_costs_one_deadline_and_is_then_left_out(task):
+@pytest.mark.parametrize(("deadline_s", "lost_s"), [(30, 30), (3600, 45)])
+def test_a_silent_device_holds_up_one_round_and_is_then_left_out(task, deadline_s, lost_s):
     route = silence("d3")
-    fleet = Fleet(task, route, training={"deadline_s": 30}).run(rounds=1)
+    fleet = Fleet(task, route, training={"deadline_s": deadline_s}).run(rounds=1)
     route.on = True
     fleet.run()
     assert [r.refused for r in fleet.records if r.refused] == [{"d3": "it did not answer in time"}]
     assert [r.updates for r in fleet.records] == [4, 3, 3, 3, 3, 3]
-    assert 30 <= fleet.network.now_s < 31
+    assert lost_s <= fleet.network.now_s < lost_s + 1
 
 
 def test_a_dead_device_does_not_cost_the_deadline(task):

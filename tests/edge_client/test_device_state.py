@@ -11,11 +11,18 @@ from support.fleets import Fleet, labelled_rows
 
 def test_the_remainder_follows_what_the_coordinator_accepted():
     one, two = np.ones(1), np.full(1, 2.0)
-    carried = CarriedError().settle(b"run", 0).proposing(1, one).settle(b"run", 1).proposing(2, two)
-    assert carried.settle(b"run", 2).settled is two
-    assert carried.settle(b"run", 1).settled is one  # round 2 was lost or refused
-    assert carried.settle(b"run", 3).settled is None  # the device's state is older than the run's
-    assert carried.settle(b"other", 2).settled is None
+
+    def settled(run, accepted_round):
+        carried = CarriedError()
+        carried.propose(b"run", 1, one)
+        carried.settle(b"run", 1)
+        carried.propose(b"run", 2, two)
+        return carried.settle(run, accepted_round)
+
+    assert settled(b"run", 2) is two
+    assert settled(b"run", 1) is one  # round 2 was lost or refused
+    assert settled(b"run", 3) is None  # the device's state is older than the run's
+    assert settled(b"other", 2) is None
 
 
 def restarting(task, folder, before_restart=lambda: None):
@@ -34,23 +41,25 @@ def test_a_restart_changes_nothing_and_downloads_nothing_again(task, tmp_path):
     restarted, steady = restarting(task, tmp_path), Fleet(task).run()
     assert restarted.weights.tobytes() == steady.weights.tobytes()
     assert restarted.records[-1].first_download_bytes == steady.records[-1].first_download_bytes
-    assert (tmp_path / "state").stat().st_mode & 0o077 == 0
+    assert restarted.records[-1].bytes.down < steady.records[-1].bytes.down + 1000
+    kept = {path.name: path.stat().st_mode & 0o077 for path in tmp_path.iterdir() if path.is_file()}
+    assert kept == dict.fromkeys(["assets", "model", "remainder-5", "remainder-6"], 0)
 
 
 def test_damaged_state_is_fetched_again(task, tmp_path, caplog):
     def damage():
-        for name in ("state", "assets"):
+        for name in ("model", "assets", "remainder-3"):
             (tmp_path / name).write_bytes(b"torn")
 
     assert restarting(task, tmp_path, damage).training.checkpoint.updates == 24
-    assert "state is damaged" in caplog.text
+    assert "model is damaged" in caplog.text
 
 
 def test_a_full_disk_does_not_stop_training(task, tmp_path, monkeypatch, caplog):
-    def full(_):
+    def full(*_):
         raise OSError(28, "No space left on device")
 
-    fleet = restarting(task, tmp_path, lambda: monkeypatch.setattr(os, "fsync", full))
+    fleet = restarting(task, tmp_path, lambda: monkeypatch.setattr(os, "replace", full))
     assert fleet.training.checkpoint.updates == 24 and "No space left" in caplog.text
 
 
