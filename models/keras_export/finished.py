@@ -56,6 +56,8 @@ def finish(
     if any(s is not None for s in scaling):
         model = _with_scaling(model, interface, scaling)
     with tempfile.TemporaryDirectory() as folder, keras_errors(f"Keras cannot save {model.name!r}"):
+        if model.optimizer and not model.optimizer.built:  # or Keras warns at every load
+            model.optimizer.build(model.trainable_variables)
         model.save(path := Path(folder, "model.keras"))
         return {"model.keras": path.read_bytes(), "model.tflite": tflite, "model.int8.tflite": int8}
 
