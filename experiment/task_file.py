@@ -12,7 +12,7 @@ from ..foundation import FedlingError, did_you_mean
 from ..models.zoo import ZOO
 from .task import CHOICES, ZOO_SERVER, ZOO_TRAINING, Task
 
-MAX_TASK_BYTES = 1024 * 1024
+MAX_TASK_CHARACTERS = 1024 * 1024
 _PATH_KEYS = (("data", "train"), ("data", "test"), ("data", "public"), ("model", "custom_objects"))
 _KEYS = {
     table.name: [key.name for key in msgspec.structs.fields(table.type)]
@@ -34,18 +34,23 @@ def load_task(task: TaskLike, **changes: dict[str, Any]) -> Task:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_TASK_BYTES + 1)
-        if len(content) > MAX_TASK_BYTES:
-            raise FedlingError(f"{path} is over 1 MiB, so it is no task file. `fedling init DIR` writes one.")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TASK_CHARACTERS + 1)
     except OSError as error:
         raise FedlingError(f"{path}: {error.strerror}. `fedling init DIR` writes a task file.") from None
     except UnicodeDecodeError:
         raise FedlingError(f"{path} is not UTF-8 text. A task file is TOML, saved as UTF-8.") from None
+    if len(text) > MAX_TASK_CHARACTERS:
+        raise FedlingError(f"{path} is over 1 MiB, so it is no task file. `fedling init DIR` writes one.")
+    try:
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
+        # Escaped, so that curly quotes and no-break spaces show.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1][:100]
         raise FedlingError(
-            f'{path} is not valid TOML: {error}. Write key = 0.5 or key = "text", with straight quotes.'
+            f"{path} is not valid TOML: {error}, in {line!a}. "
+            'Write key = 0.5 or key = "text", with plain spaces and straight quotes.'
         ) from None
     except RecursionError:
         raise FedlingError(f"{path} is nested too deeply to be a task file.") from None

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
-from ..quantization import AnyUplink, Delta, Layout, Trained, floats
+from ..quantization import AnyUplink, Delta, Layout, Trained, floats, length
 from .client_work import AnyWork, LocalResult
 
 MAX_EXAMPLES = 2**40
@@ -61,7 +61,9 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
             return msgspec.msgpack.encode(_Result(result.examples, sums)), None
         update, state_update = np.split(result.update, [layout.size])
         if self.uplink.carries_error:
-            update = update.copy() if carried is None else update + carried
+            # A remainder that dwarfs the update is left from a round that blew up, and would drown many more.
+            usable = carried is not None and length(carried) <= self.uplink.max_carried_ratio * length(update)
+            update = update + carried if usable else update.copy()
         coded = self.uplink.encode(Trained(update, result.gradient), layout, rng)
         if self.uplink.carries_error:
             sent = self.uplink.decode(coded, layout)

@@ -25,6 +25,11 @@ class Uplink(msgspec.Struct, frozen=True, array_like=True):
     # Whether the device keeps what a coded update left out, and adds it to its next one.
     carries_error: ClassVar[bool] = False
 
+    @property
+    def max_carried_ratio(self) -> float:
+        """How many times longer than an update its remainder can be while all is well."""
+        return 25.0
+
     def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes: ...
 
     def decode(self, coded: bytes, layout: Layout) -> Delta: ...

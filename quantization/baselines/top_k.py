@@ -18,6 +18,10 @@ class _Largest(Uplink, frozen=True):
     one_in: Annotated[int, Meta(ge=1)]
     carries_error: ClassVar[bool] = True
 
+    @property
+    def max_carried_ratio(self) -> float:
+        return max(25.0, 4 * self.one_in**0.5)
+
     def _largest(self, update: np.ndarray) -> tuple[bytes, np.ndarray]:
         """The coded places and signs of the largest entries, and their magnitudes."""
         magnitudes, count = np.abs(update), max(1, len(update) // self.one_in)

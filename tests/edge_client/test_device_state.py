@@ -5,7 +5,10 @@ import numpy as np
 from fedling.edge_client import LocalWork
 from fedling.edge_client.error_feedback import CarriedError
 from fedling.edge_client.state import StateFolder
+from fedling.federated import LocalResult, LocalSgd, Order
 from fedling.protocol import Keys
+from fedling.quantization import Layout
+from fedling.quantization.pruning import Carried
 from support.fleets import Fleet, labelled_rows
 
 
@@ -71,3 +74,13 @@ def test_data_is_read_again_as_it_grows(task, caplog):
     assert (
         "Round 2: trained on 70 examples" in caplog.text and "Round 4: trained on 333 examples" in caplog.text
     )
+
+
+def test_one_round_that_blows_up_does_not_drown_the_next():
+    layout, rng = Layout(((4000,),)), np.random.default_rng(0)
+    order, update = Order(LocalSgd(0.1), Carried(0), 0), rng.normal(size=4000).astype(np.float32)
+
+    def remainder(update, carried):
+        return order.encode_result(LocalResult(1, np.zeros(2), update), carried, layout, rng)[1]
+
+    assert np.linalg.norm(remainder(update, remainder(1e6 * update[::-1], None))) < np.linalg.norm(update)

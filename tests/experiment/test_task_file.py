@@ -25,7 +25,7 @@ def test_paths_start_at_the_file_and_the_rest_has_defaults(tmp_path):
 def test_a_file_as_an_editor_or_a_person_saves_it_is_the_clean_file(tmp_path):
     clean = load(tmp_path, MODEL + '[training]\nrounds = 5\nserver_optimizer = "adam"\nlearning_rate = 1.0\n')
     saved = '\ufeff[model]\r\nsource = "MLP"\r\n\r\n[training]\r\nrounds = "5"\r\n'
-    saved += 'server_optimizer = "Adam "\r\nlearning_rate = 1'
+    saved += 'server_optimizer = "Adam "\rlearning_rate = 1'
     assert load(tmp_path, saved) == clean
 
 
@@ -42,6 +42,7 @@ def test_the_keyboards_server_settings_go_only_with_its_optimizer(tmp_path):
     [
         ("", "names no model"),
         ("[model", r"not valid TOML.*"),
+        ('[model]\nsource =\u00a0"mlp"\n', r"line 2.*source =\\xa0"),
         (b"\xff\xfe[\x00", "not UTF-8"),
         ("#" * 2_000_000, "over 1 MiB"),
         ("a = " + "[" * 5000, "nested too deeply"),
