@@ -77,7 +77,7 @@ class TrackingDownlink(Downlink):
         push = np.maximum(memory["update"], 1e-8 * memory["update"].max() + 1e-300) ** -0.125
         sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=layout.sizes))
         # Never coarse beside the tensor's own weights, and never too fine to reach them.
-        coarsest = self.coarseness * (0.15 if pace.often else 1) * layout.spreads(progress.weights)
+        coarsest = self.coarseness * (0.5 if pace.often else 1) * layout.spreads(progress.weights)
         reach = np.array([np.abs(progress.weights[p] - space.origin[p]).max() for p in layout.slices])
         return np.maximum(np.minimum(sizes, coarsest), reach / 2**13)
 
