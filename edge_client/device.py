@@ -60,7 +60,7 @@ class Device:
         self._rng = rng or random.Random()
         self._allegiance, self._transfers, self._refusals = Allegiance(), Transfers(), RefusalLog(log)
         self._epoch = self._session = b""
-        self._counter = self._connections = 0
+        self._counter = self._connections = self._latest_exchange = 0
         self._status_at_s, self._retry_s = math.inf, FIRST_RETRY_S
         self._assignment: _Assignment | None = None
         self._working_on: _Assignment | None = None
@@ -119,7 +119,7 @@ class Device:
             self._transfers.clear()
         if leader.epoch != self._epoch:
             # A new session makes every message of an earlier one useless to whoever recorded it.
-            self._epoch, self._session = leader.epoch, os.urandom(8)
+            self._epoch, self._session, self._latest_exchange = leader.epoch, os.urandom(8), 0
         elif leader.finished and self._allegiance.has_answered:
             log.info("The run is finished.")
             self.finished = self._once
@@ -157,9 +157,9 @@ class Device:
                 )
             case Dismiss(reason):
                 raise FedlingError(f"The coordinator turned this device away: {printable(reason)}.")
-            case Invite(exchange) as invite if exchange > current:
+            case Invite(exchange) as invite if exchange >= self._latest_exchange and exchange != current:
                 self._allegiance.answered()
-                self._assignment = _Assignment(invite, leader)
+                self._assignment, self._latest_exchange = _Assignment(invite, leader), exchange
                 self._transfers.stop_offering(_LEADER)
                 self._downloaded(self._transfers.begin(_LEADER, signed, frames.MAX_MESSAGE_BYTES, now_s))
             case Invite(exchange) | Nudge(exchange) if (

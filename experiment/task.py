@@ -8,6 +8,7 @@ from msgspec import Meta
 from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess, LocalSgd, fed_avg
 from ..models.data import DataSettings, peek
 from ..models.keras_export import ModelSource
+from ..models.zoo import ZOO
 from ..quantization import IMPORTANCE, PRESETS, Compression, auto
 
 Rate = Annotated[float, Meta(gt=0, le=1e6)]
@@ -26,6 +27,12 @@ class ModelSettings(_Table, frozen=True, kw_only=True):
     input_shapes: tuple[Shape, ...] | None = None
     outputs: Whole | None = None
     custom_objects: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.source not in ZOO and (self.size, self.outputs) != (1, None):
+            raise ValueError("[model] size and outputs shape only a model of the zoo. Remove them")
+        if self.input_shape and self.input_shapes:
+            raise ValueError("[model] has both input_shape and input_shapes. Remove one")
 
 
 class TrainingSettings(_Table, frozen=True, kw_only=True):

@@ -47,6 +47,7 @@ def test_the_keyboards_server_settings_go_only_with_its_optimizer(tmp_path):
         ("#" * 2_000_000, "over 1 MiB"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ('[model]\nsource = "keybord"', "Did you mean 'keyboard'"),
+        ('[model]\nsource = "mine.keras"\nsize = 2', "only a model of the zoo"),
         (MODEL + "[trainig]", r"unknown table \[trainig\]. Did you mean 'training'"),
         (MODEL + "[training]\nround = 3", r"unknown key 'round' in \[training\]. Did you mean 'rounds'"),
         (MODEL + "rounds = 3", r"belongs under \[training\]"),
