@@ -140,11 +140,11 @@ CHOICES: dict[tuple[str, str], list[Any]] = {
 # Where a zoo model needs other [training] defaults than the general ones.
 ZOO_TRAINING: dict[str, dict[str, Any]] = {
     "keyboard": {
-        "rounds": 200,
-        "batch_size": 16,
-        "local_steps": 6,
+        "rounds": 300,
+        "batch_size": 8,
+        "local_steps": 12,
         "learning_rate": 1.0,
-        "evaluate_every": 10,
+        "evaluate_every": 15,
     },
 }
 # These apply only together, so not to a task that chooses another server optimizer.

@@ -62,14 +62,14 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         update, state_update = np.split(result.update, [layout.size])
         if self.uplink.carries_error:
             # A remainder that dwarfs the update is left from a round that blew up, and would drown many more.
-            usable = carried is not None and length(carried) <= self.uplink.max_carried_ratio * length(update)
-            update = update + carried if usable else update.copy()
-        coded = self.uplink.encode(Trained(update, result.gradient), layout, rng)
-        if self.uplink.carries_error:
-            sent = self.uplink.decode(coded, layout)
-            update[sent.indices] -= sent.values
-        fields = _Result(result.examples, sums, coded, state_update.astype("<f4").tobytes())
-        return msgspec.msgpack.encode(fields), update if self.uplink.carries_error else None
+            if carried is not None and length(carried) <= self.uplink.max_carried_ratio * length(update):
+                update = update + carried
+            coded, remainder = self.uplink.encode_leaving(Trained(update, result.gradient), layout, rng)
+        else:
+            coded, remainder = self.uplink.encode(Trained(update, result.gradient), layout, rng), None
+        return msgspec.msgpack.encode(
+            _Result(result.examples, sums, coded, state_update.astype("<f4").tobytes())
+        ), remainder
 
     def decode_result(self, coded: bytes, bundle: Bundle, layout: Layout) -> Contribution:
         result = unpack(_RESULT, coded)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-MAX_WIDTH = 57  # a field then always lies within 8 bytes
+from ..foundation import Refusal
 
 
 def pack(values: np.ndarray, widths: np.ndarray) -> bytes:
-    """`values[i]` in `widths[i]` bits. Both are uint64."""
+    """`values[i]` in `widths[i]` bits. Both are uint64. Widths up to 57 keep a field within 8 bytes."""
     if not len(values):
         return b""
     ends = np.cumsum(widths)
@@ -20,12 +20,13 @@ def pack(values: np.ndarray, widths: np.ndarray) -> bytes:
     return words.tobytes()[: (int(ends[-1]) + 7) // 8]
 
 
-def unpack(packed: bytes, widths: np.ndarray) -> np.ndarray | None:
-    """The inverse of `pack`, or None when `packed` is not as long as the widths say."""
+def unpack(packed: bytes, widths: np.ndarray, offset: int = 0) -> tuple[np.ndarray, int]:
+    """The inverse of `pack`, reading from byte `offset`. Also gives the offset at which the fields end."""
     ends = np.cumsum(widths)
-    if len(packed) != ((int(ends[-1]) + 7) // 8 if len(ends) else 0):
-        return None
+    size = (int(ends[-1]) + 7) // 8 if len(ends) else 0
+    if offset + size > len(packed):
+        raise Refusal("its coded integers are cut short")
     starts = ends - widths
-    at_every_byte = np.ndarray((len(packed) + 1,), "<u8", packed + bytes(8), strides=(1,))
-    fields = at_every_byte[(starts >> np.uint64(3)).view(np.int64)] >> (starts & np.uint64(7))
-    return fields & ((np.uint64(1) << widths) - np.uint64(1))
+    at_every_byte = np.ndarray((size + 1,), "<u8", packed[offset : offset + size] + bytes(8), strides=(1,))
+    fields = at_every_byte.copy().take((starts >> np.uint64(3)).view(np.int64)) >> (starts & np.uint64(7))
+    return fields & ((np.uint64(1) << widths) - np.uint64(1)), offset + size

@@ -5,7 +5,6 @@ previous entry and of its magnitude, plus raw bits that place it within both cla
 Joint symbols learn that large entries come in clusters, and zlib renews its table as the statistics drift.
 """
 
-import struct
 import zlib
 
 import numpy as np
@@ -27,6 +26,7 @@ _SYMBOL_OF_MAGNITUDE = np.array(
     [0] + [(m - 1).bit_length() * _DISTANCE_CLASSES for m in range(1, 130)], np.intp
 )
 _ONE = np.uint64(1)
+_BLOCK = 8192  # entries whose raw bits start on a byte; working on that many at once stays in the cache
 _MEMORY_LEVEL = 6  # a new Huffman table every 4,096 symbols
 
 
@@ -64,20 +64,20 @@ def encode(integers: Delta) -> bytes:
     indices, values = integers.positions, integers.values
     if not len(indices):
         return b""
-    distances = np.diff(indices, prepend=-1)
-    magnitudes = np.abs(values).astype(np.int64)
-    distance_bits = (distances.astype(np.float64).view(np.int64) >> 52) - 1023  # the float's exponent
-    symbols = _SYMBOL_OF_MAGNITUDE.take(magnitudes, mode="clip") + distance_bits
-    wide_bits = max(int(magnitudes.max()) - 129, 0).bit_length()
-
-    shift = distance_bits.view(np.uint64)
-    raw = (magnitudes.view(np.uint64) - _FIRST_MAGNITUDE.take(symbols)) << shift
-    raw |= distances.astype(np.uint64) ^ (_ONE << shift)
-    raw = (raw << _ONE) | (values < 0)
-
+    wide_bits = max(max(int(values.max()), -int(values.min())) - 129, 0).bit_length()
+    widths, all_symbols, packed = _widths(wide_bits), np.empty(len(indices), np.uint8), []
+    for start in range(0, len(indices), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        distances = np.diff(indices[block], prepend=indices[start - 1] if start else -1)
+        magnitudes = np.abs(values[block]).astype(np.int64)
+        distance_bits = (distances.astype(np.float64).view(np.int64) >> 52) - 1023  # the float's exponent
+        all_symbols[block] = symbols = _SYMBOL_OF_MAGNITUDE.take(magnitudes, mode="clip") + distance_bits
+        shift = distance_bits.view(np.uint64)
+        raw = (magnitudes.view(np.uint64) - _FIRST_MAGNITUDE.take(symbols)) << shift
+        raw |= distances.astype(np.uint64) ^ (_ONE << shift)
+        packed.append(bit_packing.pack((raw << _ONE) | (values[block] < 0), widths.take(symbols)))
     huffman = zlib.compressobj(wbits=-15, memLevel=_MEMORY_LEVEL, strategy=zlib.Z_HUFFMAN_ONLY)
-    coded = huffman.compress(symbols.astype(np.uint8).data) + huffman.flush()
-    return struct.pack("B", wide_bits) + coded + bit_packing.pack(raw, _widths(wide_bits).take(symbols))
+    return b"".join([bytes([wide_bits]), huffman.compress(all_symbols.data), huffman.flush(), *packed])
 
 
 def decode(coded: bytes, size: int) -> Delta:
@@ -87,21 +87,27 @@ def decode(coded: bytes, size: int) -> Delta:
     huffman = zlib.decompressobj(wbits=-15)
     try:
         # Each symbol has a sign bit, so there are fewer symbols than bits.
-        inflated = huffman.decompress(coded[1:], min(size, 8 * len(coded)) + 1)
+        all_symbols = np.frombuffer(huffman.decompress(coded[1:], min(size, 8 * len(coded)) + 1), np.uint8)
     except zlib.error:
         raise Refusal("its coded integers are corrupt") from None
-    symbols = np.frombuffer(inflated, np.uint8).astype(np.intp)
-    if not huffman.eof or not len(symbols) or coded[0] > 24 or symbols.max() >= 9 * _DISTANCE_CLASSES:
+    if not huffman.eof or not len(all_symbols) or coded[0] > 24 or all_symbols.max() >= 9 * _DISTANCE_CLASSES:
         raise Refusal("its coded integers are corrupt")
-    raw = bit_packing.unpack(huffman.unused_data, _widths(coded[0]).take(symbols))
-    if raw is None:
-        raise Refusal("its coded integers are cut short or too long")
 
-    signs = 1 - 2 * (raw & _ONE).astype(np.int32)
-    raw >>= _ONE
-    shift = _DISTANCE_BITS.take(symbols)
-    top = _ONE << shift
-    indices = np.cumsum((top | (raw & (top - _ONE))).view(np.int64)) - 1
-    if indices[-1] >= size:
+    indices, values = np.empty(len(all_symbols), np.int64), np.empty(len(all_symbols), np.int32)
+    widths, packed, used = _widths(coded[0]), huffman.unused_data, 0
+    for start in range(0, len(all_symbols), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        symbols = all_symbols[block].astype(np.intp)
+        raw, used = bit_packing.unpack(packed, widths.take(symbols), used)
+        signs = 1 - 2 * (raw & _ONE).astype(np.int32)
+        raw >>= _ONE
+        shift = _DISTANCE_BITS.take(symbols)
+        top = _ONE << shift
+        indices[block] = (top | (raw & (top - _ONE))).view(np.int64)
+        values[block] = ((raw >> shift) + _FIRST_MAGNITUDE.take(symbols)).astype(np.int32) * signs
+    if used != len(packed):
+        raise Refusal("its coded integers are too long")
+    indices[0] -= 1
+    if np.cumsum(indices, out=indices)[-1] >= size:
         raise Refusal(f"it is misshapen: it has entry {indices[-1]}, and the model has {size}")
-    return Delta(indices, ((raw >> shift) + _FIRST_MAGNITUDE.take(symbols)).astype(np.int32) * signs)
+    return Delta(indices, values)

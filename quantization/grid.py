@@ -30,10 +30,11 @@ class Grid(msgspec.Struct, frozen=True):
         levels = self.levels.astype(np.int32)
         old, new = steps.sizes_of(self.codes), steps.sizes_of(codes)
         for index in np.flatnonzero(codes != self.codes):
-            part = parts.slices[index]
+            part = levels[parts.slices[index]]
+            where = np.flatnonzero(part != 0)
             # The product is exact and IEEE division is correctly rounded, so all processors agree.
-            scaled = np.abs(levels[part]) * float(old[index]) / float(new[index])
-            levels[part] = np.sign(levels[part]) * np.ceil(np.minimum(scaled, MAX_LEVEL) - 0.5)
+            scaled = np.abs(part[where]) * float(old[index]) / float(new[index])
+            part[where] = np.copysign(np.ceil(np.minimum(scaled, MAX_LEVEL) - 0.5), part[where])
         return levels
 
 
@@ -91,8 +92,8 @@ class Space:
         offsets = levels[: self.layout.size].astype(np.float32)
         for factors in self.factors:
             terms = factors.terms(codes, levels, self.parts)
-            if terms.left.any():
-                factors.matrix.of(offsets)[...] += terms.product(np.float64).astype(np.float32)
+            if (used := terms.left.any(axis=1)).any():
+                factors.matrix.of(offsets)[...] += terms.only(used).product(np.float64).astype(np.float32)
         return offsets
 
     def weights(self, grid: Grid) -> np.ndarray:

@@ -29,9 +29,10 @@ class Terms:
 
     def product(self, dtype: type = np.float32) -> np.ndarray:
         """In float64 this is exact within the limits above, so every processor gets the same bits."""
-        return self.left.astype(dtype, copy=False).T @ np.ldexp(
-            self.right.astype(dtype), -self.shifts[:, None]
-        )
+        return np.dot(self.left.astype(dtype).T, np.ldexp(self.right.astype(dtype), -self.shifts[:, None]))
+
+    def only(self, chosen: np.ndarray) -> "Terms":
+        return Terms(self.left[chosen], self.right[chosen], self.shifts[chosen])
 
 
 def rounded_factor(values: np.ndarray, threshold: float = THRESHOLD) -> np.ndarray:
@@ -50,7 +51,7 @@ def find_terms(matrix: np.ndarray, rank: int, rng: np.random.Generator) -> Terms
     left = rounded_factor(np.linalg.solve(gram + 1e-4 * np.eye(len(gram), dtype=np.float32), along))
     removed = 2 * (left * along).sum(axis=1) - (left * left).sum(axis=1) * gram.diagonal()
     worth = removed > _ERROR_PER_BIT * (_bits(left) + _bits(right) + 8)
-    return Terms(left[worth], right[worth], shifts[worth])
+    return Terms(left, right, shifts).only(worth)
 
 
 def _strongest_directions(

@@ -32,11 +32,16 @@ class _Pruned(Uplink, frozen=True):
     def _round(self, values: np.ndarray, rng: np.random.Generator) -> Delta: ...
 
     def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+        return self.encode_leaving(trained, layout, rng)[0]
+
+    def encode_leaving(
+        self, trained: Trained, layout: Layout, rng: np.random.Generator
+    ) -> tuple[bytes, np.ndarray]:
         relative = list(IMPORTANCE.values())[self.importance](trained, layout)
         step = self._typical(trained.update, relative, layout) * 2 ** (self.coarseness / 4)
         codes = steps.nearest_codes(step * relative)
-        left_over = np.empty(layout.size, np.float32)
-        for part, size in zip(layout.slices, steps.sizes_of(codes), strict=True):
+        sizes, left_over = steps.sizes_of(codes), np.empty(layout.size, np.float32)
+        for part, size in zip(layout.slices, sizes, strict=True):
             np.divide(trained.update[part], size, out=left_over[part])
 
         factors, shifts = [], []
@@ -46,8 +51,14 @@ class _Pruned(Uplink, frozen=True):
             if len(terms.shifts):
                 matrix.of(left_over)[...] -= terms.product()
                 factors += [terms.left, terms.right]
-        packed = entropy_coding.encode(entropy_coding.joined(factors, self._round(left_over, rng)))
-        return msgspec.msgpack.encode((steps.to_differences(codes), shifts if factors else (), packed))
+        entries = self._round(left_over, rng)
+        packed = entropy_coding.encode(entropy_coding.joined(factors, entries))
+        left_over[entries.indices] -= entries.values.astype(np.float32)
+        for part, size in zip(layout.slices, sizes, strict=True):
+            left_over[part] *= size
+        return msgspec.msgpack.encode(
+            (steps.to_differences(codes), shifts if factors else (), packed)
+        ), left_over
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:
         differences, shifts, packed = unpack(_CODED, coded)

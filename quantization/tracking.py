@@ -72,9 +72,11 @@ class TrackingDownlink(Downlink):
         """A step is some rounds' worth of a typical weight's movement, so it has the model's own scale."""
         layout, pace = space.layout, progress.pace
         movement = np.average(memory["change"], weights=layout.sizes) ** 0.5
-        rounds = self.coarseness * (14 + 6 * pace.participation) * precision_for(layout, pace)
+        rounds = self.coarseness * (7 + 11 * pace.participation) * precision_for(layout, pace)
         # Where devices push hard the loss is sensitive, and the step is finer.
-        push = np.maximum(memory["update"], 1e-8 * memory["update"].max() + 1e-300) ** -0.125
+        push = np.maximum(memory["update"], 1e-4 * memory["update"].max() + 1e-300) ** (
+            -0.2 if pace.often else -0.4
+        )
         sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=layout.sizes))
         # Never coarse beside the tensor's own weights, and never too fine to reach them.
         coarsest = self.coarseness * (0.5 if pace.often else 1) * layout.spreads(progress.weights)

@@ -34,6 +34,13 @@ class Uplink(msgspec.Struct, frozen=True, array_like=True):
 
     def decode(self, coded: bytes, layout: Layout) -> Delta: ...
 
+    def encode_leaving(
+        self, trained: Trained, layout: Layout, rng: np.random.Generator
+    ) -> tuple[bytes, np.ndarray]:
+        """The coded update, and what decoding it will lack."""
+        coded = self.encode(trained, layout, rng)
+        return coded, trained.update - self.decode(coded, layout).to_dense(layout.size)
+
 
 def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
     """Exactly `size` little-endian floats."""

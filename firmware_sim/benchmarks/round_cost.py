@@ -28,6 +28,7 @@ from .metering import PATIENCE_S, Child, ProcessGroup, RoundGate, TreeMeter, pas
 DEVICES = 2
 ROWS, FEATURES, CLASSES = 600, 784, 10  # the size of one MNIST client of McMahan et al. (2017)
 BATCH_SIZE, LOCAL_EPOCHS, LEARNING_RATE = 32, 1, 0.05
+SLOW_ROUNDS = 4  # of Flower's default mode, whose rounds take seconds
 WARM_UP_ROUNDS = 1  # it pays for imports, tracing and the first download
 
 _PYTHON = (sys.executable, "-P", "-m")
@@ -62,7 +63,7 @@ class _Stage:
     resources: ExitStack
 
 
-def round_costs(flower_python: Path | None, rounds: int = 4) -> list[RoundCost]:
+def round_costs(flower_python: Path | None, rounds: int = 30) -> list[RoundCost]:
     """Fedling; then, given a Python with flwr and TensorFlow, Flower's default mode and `start_client`."""
     if rounds < 1:
         raise FedlingError(f"At least one round must be measured, not {rounds}.")
@@ -76,7 +77,8 @@ def round_costs(flower_python: Path | None, rounds: int = 4) -> list[RoundCost]:
             )
         systems["Flower"] = partial(_start_flower, python)
         systems["Flower start_client"] = partial(_start_legacy_flower, python)
-    return [_measure(system, start, rounds) for system, start in systems.items()]
+    counts = dict.fromkeys(systems, rounds) | {"Flower": min(rounds, SLOW_ROUNDS)}
+    return [_measure(system, start, counts[system]) for system, start in systems.items()]
 
 
 def start_up(repeats: int = 5) -> StartUp:

@@ -38,9 +38,9 @@ class EliasGamma(Uplink, frozen=True, tag=8):
         ends = np.flatnonzero(np.unpackbits(np.frombuffer(unary, np.uint8), bitorder="little").view(bool))
         widths, count = (np.diff(ends, prepend=-1) - 1).astype(np.uint64), len(ends) // 2
         well_formed = len(ends) % 2 == 0 and len(signs) == (count + 7) // 8 and widths.max(initial=0) <= 26
-        if not well_formed or (rest := bit_packing.unpack(binary, widths)) is None:
+        if not well_formed:
             raise Refusal("its coded integers are corrupt")
-        numbers = (rest | (_ONE << widths)).astype(np.int64)
+        numbers = (bit_packing.unpack(binary, widths)[0] | (_ONE << widths)).astype(np.int64)
         indices = np.cumsum(numbers[:count]) - 1
         if count and indices[-1] >= layout.size:
             raise Refusal(f"it is misshapen: it has entry {indices[-1]}, and the model has {layout.size}")

@@ -73,7 +73,8 @@ def test_a_regression_on_windows_of_one_csv_needs_no_central_data(tmp_path):
     (tmp_path / "wear.csv").write_text("\n".join(lines) + "\n")
     (tmp_path / "task.toml").write_text(
         '[model]\nsource = "maintenance"\n[data]\ntrain = "wear.csv"\nuser = "engine"\nlabel = "life"\n'
-        "window = 8\nstride = 1\nstandardize = true\nholdout = 0.2\n[training]\nrounds = 30\nlearning_rate = 0.02\n"
+        "window = 8\nstride = 1\nstandardize = true\nholdout = 0.2\n"
+        "[training]\nrounds = 30\nlearning_rate = 0.02\n"
     )
     summary = simulate(tmp_path, tmp_path / "run")
     assert summary.evaluated_on == "the devices' held-out data" and summary.metrics["rmse"] < 0.5

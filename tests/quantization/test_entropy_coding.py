@@ -22,7 +22,7 @@ def test_packed_fields_are_those_of_one_long_integer(fields):
         number, bits = number | value << bits, bits + width
     packed = bit_packing.pack(values, widths)
     assert packed == number.to_bytes((bits + 7) // 8, "little")
-    assert bit_packing.unpack(packed, widths).tolist() == values.tolist()
+    assert bit_packing.unpack(b"xy" + packed, widths, 2)[0].tolist() == values.tolist()
 
 
 @given(

@@ -129,3 +129,11 @@ def test_mutated_updates_are_refused_or_fit_and_never_take_much_memory(codec):
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < 1_000_000
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_what_is_left_is_the_update_less_what_arrives(codec):
+    coded, left = codec.encode_leaving(Trained(an_update()), LAYOUT, np.random.default_rng(0))
+    np.testing.assert_allclose(
+        left + codec.decode(coded, LAYOUT).to_dense(LAYOUT.size), an_update(), atol=1e-5
+    )
