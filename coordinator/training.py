@@ -29,7 +29,7 @@ from ..federated import (
 )
 from ..models.data import scaling_from
 from ..protocol import Traffic
-from ..quantization import Pace
+from ..quantization import Model, Pace
 
 MAX_DEFAULT_EVALUATIONS = 50
 
@@ -84,6 +84,8 @@ class Training:
         stored = folder.resume(fingerprint) if folder else None
         self.checkpoint = stored or self._first_checkpoint(fingerprint)
         self.assets = Assets(self.checkpoint.assets)
+        if stored:
+            self.checkpoint = _with_model(stored, stored.state.model.restored(self.assets.space))
         self._setting = self._setting_for(self.assets)
         self.last_record = next(reversed(folder.history()), None) if folder else None
         self._computation: Coroutine[Collect, Aggregate | None, None] | None = None
@@ -110,7 +112,9 @@ class Training:
     def commit(self, spent: Spent, **changes: object) -> None:
         self.checkpoint = msgspec.structs.replace(self.checkpoint, **vars(spent), **changes)
         if self._folder:
-            self._folder.commit(self.checkpoint)
+            self._folder.commit(
+                _with_model(self.checkpoint, self.checkpoint.state.model.slimmed(self.assets.space))
+            )
 
     async def _run(self) -> None:
         if self._prepared.task.data.standardize and not self.checkpoint.scaled:
@@ -206,3 +210,7 @@ class Training:
         assets = Assets.of(export.bundle.to_bytes(), origin, Reading(self._prepared.schema))
         state = self._process.initialize(weights, self._setting_for(assets))
         return Checkpoint(run=os.urandom(8), fingerprint=fingerprint, assets=assets.blobs, state=state)
+
+
+def _with_model(checkpoint: Checkpoint, model: Model) -> Checkpoint:
+    return msgspec.structs.replace(checkpoint, state=msgspec.structs.replace(checkpoint.state, model=model))

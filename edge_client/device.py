@@ -89,8 +89,9 @@ class Device:
                     self._refusals.note(f"a message on {event.topic}", refusal, now_s)
             case Timer():
                 self._tick(now_s)
-            case Done(answer):
+            case Done(answer) if answer is not None:
                 self._finish_work(answer)
+                self._outbox.append(Job(self._work.save))
         self._start_work()
         outbox, self._outbox = self._outbox, []
         return outbox + [Publish(self._up, frame) for _, frame in self._transfers.take_frames()]

@@ -72,6 +72,11 @@ class LocalWork:
             log.error("Refused round %d: %s.", invite.round, refusal)
             return Declined(f"it could not use the invitation, as {refusal}. Is its Fedling up to date?")
 
+    def save(self) -> None:
+        """Called once the answer is on its way. A crash before costs only a snapshot and a remainder."""
+        if self._folder and self._model:
+            self._folder.save(self._assets, self._model, self._carried)
+
     def _take_assets(self, sent: tuple[bytes, ...]) -> bool:
         if not sent:
             return bool(self._assets.blobs)
@@ -96,8 +101,6 @@ class LocalWork:
             self._model = None
             return False
         self._model = self._shelf.models[invite.model] = model
-        if self._folder:
-            self._folder.save_model(self._assets, model)
         return True
 
     def _work(
@@ -136,8 +139,6 @@ class LocalWork:
         if remainder is not None:
             self._carried.propose(run, round, remainder)
         if result.update is not None:
-            if self._folder:
-                self._folder.save_remainder(run, round, self._carried)
             log.info(
                 "Round %d: trained on %d examples; the update is %d bytes.",
                 round,

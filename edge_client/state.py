@@ -9,7 +9,7 @@ import numpy as np
 
 from ..experiment.assets import Assets
 from ..foundation import FedlingError, StoredFormat
-from ..quantization import Grid, Model
+from ..quantization import Model
 from .error_feedback import CarriedError
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,7 @@ T = TypeVar("T")
 
 class _StoredModel(msgspec.Struct):
     assets: tuple[bytes, ...]  # the digests of those that it goes with
-    grid: Grid | None
-    floats: np.ndarray  # the weights that the grid does not give
+    model: Model  # slimmed
 
 
 class _Remainder(msgspec.Struct):
@@ -43,28 +42,21 @@ class StateFolder:
         assets = Assets(self._read(_ASSETS, "assets") or (), roomy=False)
         stored, model = self._read(_MODEL, "model"), None
         if stored and stored.assets == assets.digests:
-            model = (
-                Model.on_grid(stored.grid, stored.floats, assets.space)
-                if stored.grid
-                else Model(stored.floats)
-            )
+            model = stored.model.restored(assets.space)
         remainders = (self._read(_REMAINDER, path.name) for path in self._path.glob("remainder-*"))
         return assets, model, CarriedError({(r.run, r.round): r.values for r in remainders if r})
 
     def save_assets(self, assets: Assets) -> None:
         self._write(_ASSETS, "assets", assets.blobs)
 
-    def save_model(self, assets: Assets, model: Model) -> None:
-        floats = model.weights[assets.space.layout.size :] if model.grid else model.weights
-        self._write(_MODEL, "model", _StoredModel(assets.digests, model.grid, floats))
-
-    def save_remainder(self, run: bytes, round: int, carried: CarriedError) -> None:
-        """Write this round's. The one before it is on disk already, and any others are stale."""
-        kept = {f"remainder-{number}" for _, number in carried.remainders}
+    def save(self, assets: Assets, model: Model, carried: CarriedError) -> None:
+        """Write the model and the latest remainder. The one before it is on disk already."""
+        self._write(_MODEL, "model", _StoredModel(assets.digests, model.slimmed(assets.space)))
+        kept = {f"remainder-{round}" for _, round in carried.remainders}
         for path in self._path.glob("remainder-*"):
             if path.name not in kept:
                 path.unlink()
-        if (values := carried.remainders.get((run, round))) is not None:
+        for (run, round), values in list(carried.remainders.items())[-1:]:
             self._write(_REMAINDER, f"remainder-{round}", _Remainder(run, round, values))
 
     def _read(self, stored: StoredFormat[T], name: str) -> T | None:

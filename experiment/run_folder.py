@@ -30,7 +30,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     assets: tuple[bytes, ...]
     scaled: bool = False
     round: int = 0
-    state: LearningState
+    state: LearningState  # on disk, with its model slimmed
     accepted_rounds: dict[str, int] = {}  # by device, the last round that holds its update
     updates: int = 0
     bytes: Traffic = msgspec.field(default_factory=Traffic)

@@ -27,7 +27,7 @@ class Timer:
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    """The node's job returned. A node has one job at a time."""
+    """A job of the node returned. Its jobs run one at a time, in order."""
 
     result: Any
 

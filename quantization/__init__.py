@@ -2,7 +2,7 @@
 
 from .codecs import AnyUplink
 from .downlink import Downlink, Pace, Progress
-from .grid import Grid, Space
+from .grid import Space
 from .importance import IMPORTANCE
 from .layout import Delta, Layout, length
 from .origin import decode_origin
@@ -19,7 +19,6 @@ __all__ = [
     "Delta",
     "Downlink",
     "Float32Uplink",
-    "Grid",
     "Layout",
     "Model",
     "Pace",

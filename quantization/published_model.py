@@ -32,6 +32,13 @@ class Model(msgspec.Struct, frozen=True, dict=True, weakref=True):
         weights = space.weights(grid)
         return cls(np.append(weights, state) if len(state) else weights, grid)
 
+    def slimmed(self, space: Space) -> "Model":
+        """For storing: without the weights that the grid gives."""
+        return Model(self.weights[space.layout.size :], self.grid) if self.grid else self
+
+    def restored(self, space: Space) -> "Model":
+        return Model.on_grid(self.grid, self.weights, space) if self.grid else self
+
     @cached_property
     def digest(self) -> bytes:
         # Different integers can give the same weights, and a patch needs the very ones that it was made for.
