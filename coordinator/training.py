@@ -95,7 +95,8 @@ class Training:
         if call.collect.work.makes_update:
             self._participation = participation
         aggregator, layout = call.collect.aggregator, self.assets.space.layout
-        order = Order(call.collect.work, aggregator.uplink(layout, self._pace()), self.settings.seed)  # pyright: ignore[reportArgumentType]
+        upload = aggregator.upload(call.collect.state, layout, self._pace())
+        order = Order(call.collect.work, upload, self.settings.seed)  # pyright: ignore[reportArgumentType]
         return order, aggregator.zero(call.collect.state, layout)
 
     def advance(self, outcome: Outcome | None) -> Call | None:

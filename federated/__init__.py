@@ -18,7 +18,7 @@ from .operators import (
     federated_sum,
     federated_value,
 )
-from .order import Contribution, Order, layout_of
+from .order import Contribution, Order, Upload, layout_of
 from .server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "PlacementError",
     "Setting",
     "Sgd",
+    "Upload",
     "WeightedMean",
     "Yogi",
     "fed_adam",

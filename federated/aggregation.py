@@ -6,9 +6,9 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from ..quantization import Float32Uplink, Layout, Pace, Uplink
+from ..quantization import AnyUplink, Float32Uplink, Layout, Pace
 from .fixed_point import ExactSum, VectorSum
-from .order import Contribution
+from .order import Contribution, Upload
 
 State = dict[str, Any]  # numbers, text and arrays, so that it fits a checkpoint
 
@@ -18,7 +18,6 @@ class Aggregate:
     weight: float
     sums: np.ndarray
     update: np.ndarray | None  # the weighted mean, for all weights
-    noise: np.ndarray | None = None  # the variance that random rounding added to it, for trainable weights
     state: State = field(default_factory=dict)  # the aggregator's, for its next round
     measurements: dict[str, Any] = field(default_factory=dict)
 
@@ -32,8 +31,8 @@ class Accumulator(Protocol):
 
 
 class Aggregator(Protocol):
-    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
-        """The device half: how an update is to be coded."""
+    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+        """The device half: how an update is to be prepared and coded."""
         ...
 
     def zero(self, state: State, layout: Layout) -> Accumulator:
@@ -44,8 +43,8 @@ class Aggregator(Protocol):
 class WeightedMean:
     """Adds up the sums, and averages updates by their weights."""
 
-    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
-        return Float32Uplink()
+    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+        return Upload(Float32Uplink())
 
     def zero(self, state: State, layout: Layout) -> Accumulator:
         return _Totals(layout)
@@ -55,7 +54,6 @@ class _Totals:
     def __init__(self, layout: Layout) -> None:
         self._sums = ExactSum()  # the weight comes first
         self._update = VectorSum(layout.size)
-        self._noise = VectorSum(layout.size)
         self._state_update = ExactSum()
         self._has_update = False
 
@@ -65,14 +63,11 @@ class _Totals:
         if contribution.update is not None and contribution.state_update is not None:
             self._has_update = True
             self._update.add(contribution.update, weight)
-            if contribution.update.noise:
-                self._noise.add(contribution.update.noise, weight**2)
             self._state_update.add(contribution.state_update.astype(np.float64) * weight)
 
     def merge(self, other: Self) -> None:
         self._sums.merge(other._sums)
         self._update.merge(other._update)
-        self._noise.merge(other._noise)
         self._state_update.merge(other._state_update)
         self._has_update |= other._has_update
 
@@ -83,7 +78,7 @@ class _Totals:
             return Aggregate(weight, totals[1:], None)
         with np.errstate(over="ignore"):
             update = (np.append(self._update.total(), self._state_update.total()) / weight).astype(np.float32)
-            return Aggregate(weight, totals[1:], update, (self._noise.total() / weight**2).astype(np.float32))
+        return Aggregate(weight, totals[1:], update)
 
 
 @dataclass(frozen=True)
@@ -91,10 +86,12 @@ class Compressed:
     """`inner`, with updates coded as `choose` says for each round."""
 
     inner: Aggregator
-    choose: Callable[[Layout, Pace], Uplink]
+    choose: Callable[[Layout, Pace], AnyUplink]
 
-    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
-        return self.choose(layout, pace)
+    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+        upload, codec = self.inner.upload(state, layout, pace), self.choose(layout, pace)
+        # Without a remainder, the server's clipping comes to the same.
+        return Upload(codec, upload.caps if codec.carries_error else None)
 
     def zero(self, state: State, layout: Layout) -> Accumulator:
         return self.inner.zero(state, layout)

@@ -11,11 +11,13 @@ from typing import Self
 
 import numpy as np
 
-from ..quantization import Layout, Pace, Uplink, length
+from ..quantization import Layout, Pace, length, steps
 from .aggregation import Accumulator, Aggregate, Aggregator, State
-from .order import Contribution
+from .order import Contribution, Upload
 
 Caps = tuple[float, float, float]  # of the weight, and of the pull on trainable weights and on state
+
+_RAW_SHARE = 2 / 3  # about the length of an update, beside what is sent of it and of a remainder
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,12 @@ class Clipped:
     inner: Aggregator
     multiple: float = 3.0
 
-    def uplink(self, layout: Layout, pace: Pace) -> Uplink:
-        return self.inner.uplink(layout, pace)
+    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+        upload = self.inner.upload(state.get("inner", {}), layout, pace)
+        if not (caps := state.get("caps")):
+            return upload
+        weight, pull = steps.nearest_codes(np.array([caps[0], _RAW_SHARE * caps[1]])).tolist()
+        return Upload(upload.codec, (weight, pull))
 
     def zero(self, state: State, layout: Layout) -> Accumulator:
         return _Clipping(self.inner.zero(state.get("inner", {}), layout), state.get("caps"), self.multiple)

@@ -55,7 +55,7 @@ class LearningProcess:
         # Running statistics are averaged as they are: an optimizer's momentum has no meaning for them.
         update, state_update = np.split(aggregate.update, [setting.space.layout.size])
         with np.errstate(over="ignore", invalid="ignore"):
-            finalizer, change = self.finalizer.step(state.finalizer, update, aggregate.noise)
+            finalizer, change = self.finalizer.step(state.finalizer, update)
             weights = state.weights + np.append(change, state_update)
         if not np.abs(weights).max() < 1e15:
             raise FedlingError(

@@ -1,5 +1,6 @@
 """An order for client work, and its result on the wire: the device's encoder beside the server's decoder."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,10 +10,12 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
-from ..quantization import AnyUplink, Delta, Layout, Trained, floats, length
+from ..quantization import AnyUplink, Delta, Layout, Trained, floats, length, steps
 from .client_work import AnyWork, LocalResult
 
 MAX_EXAMPLES = 2**40
+
+_Code = Annotated[int, Meta(ge=-steps.LIMIT, le=steps.LIMIT)]
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,24 @@ def layout_of(bundle: Bundle) -> Layout:
     return Layout(shapes, bundle.size - bundle.trainable_size)
 
 
+class Upload(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """The device half of an aggregator."""
+
+    codec: AnyUplink
+    caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
+
+    def clipped(self, update: np.ndarray, examples: int) -> np.ndarray:
+        """Done before a remainder is added, so that one round that blows up is not carried into many."""
+        if self.caps is None:
+            return update
+        max_weight, max_pull = steps.sizes_of(np.array(self.caps)).tolist()
+        pull = min(examples, max_weight) * length(update)
+        return update * np.float32(max_pull / pull) if pull > max_pull else update
+
+
 class Order(msgspec.Struct, frozen=True, array_like=True):
     work: AnyWork
-    uplink: AnyUplink
+    upload: Upload
     seed: Annotated[int, Meta(ge=0)]
 
     def to_bytes(self) -> bytes:
@@ -53,23 +71,38 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         return 8 * self.work.sums_size(bundle) + (8 * bundle.size if self.work.makes_update else 0) + 4096
 
     def encode_result(
-        self, result: LocalResult, carried: np.ndarray | None, layout: Layout, rng: np.random.Generator
+        self,
+        result: LocalResult,
+        carried: np.ndarray | None,
+        layout: Layout,
+        rng: np.random.Generator,
+        max_bytes: float = math.inf,
     ) -> tuple[bytes, np.ndarray | None]:
-        """The result's bytes, and the error to carry forward if the coordinator accepts them."""
+        """The result's bytes, and the error to carry forward if the coordinator accepts them.
+
+        The codec is made coarser until they fit `max_bytes`, or it can be no coarser.
+        """
         sums = result.sums.astype("<f8").tobytes()
         if result.update is None:
             return msgspec.msgpack.encode(_Result(result.examples, sums)), None
         update, state_update = np.split(result.update, [layout.size])
-        if self.uplink.carries_error:
-            # A remainder that dwarfs the update is left from a round that blew up, and would drown many more.
-            if carried is not None and length(carried) <= self.uplink.max_carried_ratio * length(update):
-                update = update + carried
-            coded, remainder = self.uplink.encode_leaving(Trained(update, result.gradient), layout, rng)
-        else:
-            coded, remainder = self.uplink.encode(Trained(update, result.gradient), layout, rng), None
-        return msgspec.msgpack.encode(
-            _Result(result.examples, sums, coded, state_update.astype("<f4").tobytes())
-        ), remainder
+        codec, update = self.upload.codec, self.upload.clipped(update, result.examples)
+        # A remainder that dwarfs the update is left from a round that blew up, and would drown many more.
+        if (
+            codec.carries_error
+            and carried is not None
+            and length(carried) <= codec.max_carried_ratio * length(update)
+        ):
+            update = update + carried
+        trained, state = Trained(update, result.gradient), state_update.astype("<f4").tobytes()
+        while True:
+            if codec.carries_error:
+                coded, remainder = codec.encode_leaving(trained, layout, rng)
+            else:
+                coded, remainder = codec.encode(trained, layout, rng), None
+            packed = msgspec.msgpack.encode(_Result(result.examples, sums, coded, state))
+            if len(packed) <= max_bytes or not (codec := codec.coarser(len(packed) / max(max_bytes, 1))):
+                return packed, remainder
 
     def decode_result(self, coded: bytes, bundle: Bundle, layout: Layout) -> Contribution:
         result = unpack(_RESULT, coded)
@@ -79,10 +112,8 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         if not result.examples or not result.update:
             raise Refusal("its update is empty")
         with np.errstate(over="ignore", invalid="ignore"):
-            update = self.uplink.decode(result.update, layout)
+            update = self.upload.codec.decode(result.update, layout)
         _finite(update.values)
-        if update.noise:
-            _finite(update.noise.values)
         state_update = _finite(floats(result.state_update, "<f4", layout.state_size))
         return Contribution(result.examples, sums, update, state_update)
 

@@ -13,29 +13,16 @@ class ServerOptimizer(Protocol):
     @property
     def learning_rate(self) -> float: ...
 
-    def step(
-        self, state: State, update: np.ndarray, noise: np.ndarray | None = None
-    ) -> tuple[State, np.ndarray]:
-        """The next state, which is empty at first, and the change to add to the weights.
-
-        `noise` is the variance that compression added to the update.
-        """
+    def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
+        """The next state, which is empty at first, and the change to add to the weights."""
         ...
-
-
-def _energy(update: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-    """The update's square without compression's share, which would slow an adaptive optimizer down."""
-    squares = update * update
-    return squares if noise is None else np.fmax(squares - noise, squares / 9)
 
 
 @dataclass(frozen=True)
 class Sgd:
     learning_rate: float = 1.0
 
-    def step(
-        self, state: State, update: np.ndarray, noise: np.ndarray | None = None
-    ) -> tuple[State, np.ndarray]:
+    def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
         return {}, self.learning_rate * update
 
 
@@ -44,9 +31,7 @@ class Momentum:
     learning_rate: float = 1.0
     momentum: float = 0.9
 
-    def step(
-        self, state: State, update: np.ndarray, noise: np.ndarray | None = None
-    ) -> tuple[State, np.ndarray]:
+    def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
         velocity = self.momentum * state.get("velocity", 0.0) + update
         return {"velocity": velocity}, self.learning_rate * velocity
 
@@ -56,10 +41,8 @@ class Adagrad:
     learning_rate: float = 0.03
     epsilon: float = 1e-7
 
-    def step(
-        self, state: State, update: np.ndarray, noise: np.ndarray | None = None
-    ) -> tuple[State, np.ndarray]:
-        squares = state.get("squares", 0.0) + _energy(update, noise)
+    def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
+        squares = state.get("squares", 0.0) + update * update
         return {"squares": squares}, self.learning_rate * update / (np.sqrt(squares) + self.epsilon)
 
 
@@ -70,12 +53,10 @@ class Adam:
     beta_2: float = 0.99
     epsilon: float = 1e-7
 
-    def step(
-        self, state: State, update: np.ndarray, noise: np.ndarray | None = None
-    ) -> tuple[State, np.ndarray]:
+    def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
         steps = state.get("steps", 0) + 1
         mean = self.momentum * state.get("mean", 0.0) + (1 - self.momentum) * update
-        squares = self._squares(state.get("squares", 0.0), _energy(update, noise))
+        squares = self._squares(state.get("squares", 0.0), update * update)
         rate = self.learning_rate * (1 - self.beta_2**steps) ** 0.5 / (1 - self.momentum**steps)
         return {"steps": steps, "mean": mean, "squares": squares}, rate * mean / (
             np.sqrt(squares) + self.epsilon

@@ -1,5 +1,6 @@
 """Updates up and models down, as few and small integers."""
 
+from . import steps
 from .codecs import AnyUplink
 from .downlink import Downlink, Pace, Progress
 from .grid import Space
@@ -32,4 +33,5 @@ __all__ = [
     "decode_origin",
     "floats",
     "length",
+    "steps",
 ]

@@ -1,4 +1,4 @@
-"""Weights as integers: origin + step * (level + low-rank terms), with a step for each tensor."""
+"""Weights as integers: origin + step * level + low-rank terms, with a step for each block of rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,7 +42,7 @@ class Grid(msgspec.Struct, frozen=True):
 class Factors:
     """Where a matrix's terms lie in a grid: one part for all left factors, then a part for each right one.
 
-    The left factors share the matrix's step. A right factor's step is a power of two.
+    The left factors share one step. A right factor's step is a power of two.
     """
 
     matrix: Matrix
@@ -70,7 +70,7 @@ class Space:
 
     @cached_property
     def factors(self) -> tuple[Factors, ...]:
-        found, part = [], len(self.layout.shapes)
+        found, part = [], len(self.layout.blocks.shapes)
         for matrix in self.layout.matrices:
             found.append(Factors(matrix, matrix.rank_within(RANK), part))
             part = found[-1].right_parts.stop
@@ -78,8 +78,8 @@ class Space:
 
     @cached_property
     def parts(self) -> Layout:
-        """The tensors, and then the factors of each matrix."""
-        shapes = list(self.layout.shapes)
+        """The blocks of the tensors, and then the factors of each matrix."""
+        shapes = list(self.layout.blocks.shapes)
         for factors in self.factors:
             shapes += [(factors.rank, factors.matrix.rows), *[(factors.matrix.columns,)] * factors.rank]
         return Layout(tuple(shapes))
@@ -88,17 +88,18 @@ class Space:
         return Grid(np.zeros(len(self.parts.shapes), np.int64), np.zeros(self.parts.size, np.int8))
 
     def offsets(self, codes: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        """How many steps each weight lies from the origin."""
-        offsets = levels[: self.layout.size].astype(np.float32)
+        """How far each weight lies from the origin."""
+        sizes = steps.sizes_of(codes)
+        offsets = self.layout.blocks.scale(levels[: self.layout.size].astype(np.float32), sizes)
         for factors in self.factors:
             terms = factors.terms(codes, levels, self.parts)
             if (used := terms.left.any(axis=1)).any():
-                factors.matrix.of(offsets)[...] += terms.only(used).product(np.float64).astype(np.float32)
+                product = terms.only(used).product(np.float64).astype(np.float32)
+                product *= sizes[factors.left_part]
+                factors.matrix.of(offsets)[...] += product
         return offsets
 
     def weights(self, grid: Grid) -> np.ndarray:
         weights = self.offsets(grid.codes, grid.levels)
-        for part, step in zip(self.layout.slices, steps.sizes_of(grid.codes), strict=False):
-            weights[part] *= step
         weights += self.origin
         return weights

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 
 SMALLEST_MATRIX_SIDE = 8
+SMALLEST_BLOCK = 1024
+MAX_BLOCKS_A_TENSOR = 64
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,20 @@ class Layout:
             Matrix(t, self.slices[t], *s) for t, s in enumerate(sides) if min(s) >= SMALLEST_MATRIX_SIDE
         )
 
+    @cached_property
+    def blocks(self) -> "Layout":
+        """The same entries, with each large matrix cut into runs of whole rows."""
+        sizes = [[int(size)] for size in self.sizes]
+        for matrix in self.matrices:
+            rows = max(-(-SMALLEST_BLOCK // matrix.columns), -(-matrix.rows // MAX_BLOCKS_A_TENSOR))
+            starts = range(0, matrix.rows, rows)
+            sizes[matrix.tensor] = [min(rows, matrix.rows - start) * matrix.columns for start in starts]
+        return Layout(tuple((size,) for of_tensor in sizes for size in of_tensor), self.state_size)
+
+    @cached_property
+    def tensor_of_block(self) -> np.ndarray:
+        return np.searchsorted(self.starts, self.blocks.starts, side="right") - 1
+
     def spreads(self, vector: np.ndarray) -> np.ndarray:
         """The root mean square of each tensor."""
         return np.array([length(vector[part]) for part in self.slices]) / np.sqrt(self.sizes)
@@ -63,6 +79,12 @@ class Layout:
     def means(self, vector: np.ndarray) -> np.ndarray:
         """The mean of each tensor."""
         return np.array([float(vector[part].mean()) for part in self.slices])
+
+    def scale(self, vector: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """Multiply each tensor by its factor, in place."""
+        for part, factor in zip(self.slices, factors, strict=False):
+            vector[part] *= factor
+        return vector
 
     def spread(self, per_tensor: np.ndarray, indices: np.ndarray | None = None) -> np.ndarray:
         """Each entry's tensor's value, for all entries or for those at the ascending `indices`."""
@@ -77,7 +99,6 @@ class Delta:
 
     indices: np.ndarray | slice
     values: np.ndarray
-    noise: "Delta | None" = None  # an estimate of the variance that random rounding added
 
     @classmethod
     def dense(cls, values: np.ndarray) -> "Delta":
@@ -90,9 +111,7 @@ class Delta:
         return self.indices
 
     def scaled(self, factor: float) -> "Delta":
-        return Delta(
-            self.indices, self.values.astype(np.float64) * factor, self.noise and self.noise.scaled(factor**2)
-        )
+        return Delta(self.indices, self.values.astype(np.float64) * factor)
 
     def to_dense(self, size: int) -> np.ndarray:
         vector = np.zeros(size, self.values.dtype)

@@ -4,24 +4,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .codecs import AnyUplink
 from .downlink import Downlink, Pace
 from .importance import IMPORTANCE
 from .layout import Layout
 from .pruning import Carried, Sampled
 from .tracking import TrackingDownlink, precision_for
-from .uplink import Float32Uplink, Uplink
+from .uplink import Float32Uplink
 
 
 @dataclass(frozen=True)
 class Compression:
-    uplink: Callable[[Layout, Pace], Uplink]
+    uplink: Callable[[Layout, Pace], AnyUplink]
     downlink: Downlink
 
 
 def auto(coarseness: float = 1.0, importance: str | None = None) -> Compression:
     """Chooses the codec by how often devices return, and each step by the scale of what it codes."""
 
-    def uplink(layout: Layout, pace: Pace) -> Uplink:
+    def uplink(layout: Layout, pace: Pace) -> AnyUplink:
         often = pace.often
         step = coarseness * (4 if often else 4.75) * precision_for(layout, pace)
         score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))

@@ -12,9 +12,12 @@ def dead_zone(values: np.ndarray, threshold: float) -> np.ndarray:
     return np.trunc(values + np.copysign(np.float32(1 - threshold), values))
 
 
-def sparse_dead_zone(values: np.ndarray, threshold: float) -> Delta:
-    kept = np.flatnonzero(np.abs(values) > threshold)
-    return _integers(kept, np.maximum(np.abs(values[kept]) + np.float32(1 - threshold), 1), values)
+def sparse_dead_zone(values: np.ndarray, threshold: float | np.ndarray) -> Delta:
+    """`dead_zone`, as a sparse vector over the flattened values."""
+    beyond = np.abs(values)
+    beyond -= np.float32(threshold)
+    kept = np.flatnonzero(beyond > 0)
+    return _integers(kept, beyond.ravel()[kept] + 1, values.ravel())
 
 
 def stochastic(values: np.ndarray, rng: np.random.Generator) -> Delta:
@@ -23,12 +26,6 @@ def stochastic(values: np.ndarray, rng: np.random.Generator) -> Delta:
     magnitudes += np.abs(values)
     kept = np.flatnonzero(magnitudes >= 1)
     return _integers(kept, magnitudes[kept], values)
-
-
-def stochastic_variance(integers: Delta, steps: np.ndarray) -> Delta:
-    """About what `stochastic` added: most of a lone step is noise, and a sixth of any further one."""
-    share = np.where(np.abs(integers.values) == 1, 0.8, 1 / 6)
-    return Delta(integers.indices, share * np.square(steps, dtype=np.float64))
 
 
 def _integers(kept: np.ndarray, magnitudes: np.ndarray, values: np.ndarray) -> Delta:

@@ -35,53 +35,60 @@ class TrackingDownlink(Downlink):
         self, memory: Memory, previous: Model, progress: Progress, space: Space
     ) -> tuple[Memory, Model]:
         assert previous.grid is not None
-        layout, tensors = space.layout, len(space.layout.shapes)
+        layout, blocks = space.layout, space.layout.blocks
         latest = {
-            "change": layout.spreads(progress.change) ** 2,
-            "update": layout.spreads(progress.update) ** 2,
+            "change": blocks.spreads(progress.change) ** 2,
+            "update": blocks.spreads(progress.update) ** 2,
         }
         slack = _STEP_SLACK if memory else 0
         memory = {key: _MEMORY * memory.get(key, now) + (1 - _MEMORY) * now for key, now in latest.items()}
 
-        codes = previous.grid.codes.copy()
-        ideal = steps.nearest_codes(self._steps(memory, progress, space))
-        codes[:tensors] = np.where(np.abs(ideal - codes[:tensors]) > slack, ideal, codes[:tensors])
+        ideal, count = previous.grid.codes.copy(), len(blocks.shapes)
+        ideal[:count] = steps.nearest_codes(self._steps(memory, progress, space))
         for factors in space.factors:
-            codes[factors.left_part] = codes[factors.matrix.tensor]
+            ideal[factors.left_part] = np.median(
+                ideal[:count][layout.tensor_of_block == factors.matrix.tensor]
+            )
+        codes = np.where(np.abs(ideal - previous.grid.codes) > slack, ideal, previous.grid.codes)
         levels = previous.grid.rescaled(codes, space.parts)
         for factors in space.factors:
             _balance(factors, codes, levels, space)
 
         # A device that comes every round pays for each level that flickers, so levels then wait longer.
         threshold = 0.5 + 0.1 * progress.pace.participation
-        error = (progress.weights[: layout.size] - space.origin) / layout.spread(
-            steps.sizes_of(codes[:tensors])
-        )
-        error -= space.offsets(codes, levels)
-        rng = np.random.default_rng(progress.pace.round)
+        error = progress.weights[: layout.size] - space.origin - space.offsets(codes, levels)
+        rng, sizes = np.random.default_rng(progress.pace.round), steps.sizes_of(codes)
         # Terms pay where patches are sparse. In the dense ones of rare devices they leave the rest lagging.
         for factors in space.factors if progress.pace.often else ():
-            terms = factors.terms(codes, levels, space.parts)
-            _follow(terms, factors.matrix.of(error), threshold, rng)
+            terms, of_matrix = factors.terms(codes, levels, space.parts), factors.matrix.of(error)
+            of_matrix /= sizes[factors.left_part]
+            _follow(terms, of_matrix, threshold, rng)
+            of_matrix *= sizes[factors.left_part]
             codes[factors.right_parts] = -4 * terms.shifts
-        change = sparse_dead_zone(error, threshold)
+        change = sparse_dead_zone(error / blocks.spread(sizes[:count]), threshold)
         levels[change.indices] = np.clip(levels[change.indices] + change.values, -MAX_LEVEL, MAX_LEVEL)
         return memory, Model.on_grid(Grid.compact(codes, levels), progress.weights[layout.size :], space)
 
     def _steps(self, memory: Memory, progress: Progress, space: Space) -> np.ndarray:
         """A step is some rounds' worth of a typical weight's movement, so it has the model's own scale."""
-        layout, pace = space.layout, progress.pace
-        movement = np.average(memory["change"], weights=layout.sizes) ** 0.5
-        rounds = self.coarseness * (7 + 11 * pace.participation) * precision_for(layout, pace)
+        layout, blocks, pace = space.layout, space.layout.blocks, progress.pace
+        movement = np.average(memory["change"], weights=blocks.sizes) ** 0.5
+        rounds = self.coarseness * _rounds_a_step(pace) * precision_for(layout, pace)
         # Where devices push hard the loss is sensitive, and the step is finer.
         push = np.maximum(memory["update"], 1e-4 * memory["update"].max() + 1e-300) ** (
             -0.2 if pace.often else -0.4
         )
-        sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=layout.sizes))
+        sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=blocks.sizes))
         # Never coarse beside the tensor's own weights, and never too fine to reach them.
-        coarsest = self.coarseness * (0.5 if pace.often else 1) * layout.spreads(progress.weights)
-        reach = np.array([np.abs(progress.weights[p] - space.origin[p]).max() for p in layout.slices])
+        spreads = layout.spreads(progress.weights)[layout.tensor_of_block]
+        coarsest = self.coarseness * (0.5 if pace.often else 1) * spreads
+        reach = np.maximum.reduceat(np.abs(progress.weights[: layout.size] - space.origin), blocks.starts)
         return np.maximum(np.minimum(sizes, coarsest), reach / 2**13)
+
+
+def _rounds_a_step(pace: Pace) -> float:
+    """The rarer a device, the more of its patch is non-zero, and the more a coarser step saves."""
+    return 7 + 8 * pace.participation if pace.often else min(6 * pace.participation**-0.25, 16)
 
 
 def precision_for(layout: Layout, pace: Pace) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -29,6 +29,10 @@ class Uplink(msgspec.Struct, frozen=True, array_like=True):
     def max_carried_ratio(self) -> float:
         """How many times longer than an update its remainder can be while all is well."""
         return 25.0
+
+    def coarser(self, excess: float) -> Self | None:
+        """The codec to try next, after a result that was `excess` times too long. Both decode alike."""
+        return None
 
     def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes: ...
 

@@ -46,5 +46,4 @@ class EliasGamma(Uplink, frozen=True, tag=8):
             raise Refusal(f"it is misshapen: it has entry {indices[-1]}, and the model has {layout.size}")
         negative = np.unpackbits(np.frombuffer(signs, np.uint8), count=count)
         integers = Delta(indices, numbers[count:] * (1 - 2 * negative.astype(np.int64)))
-        noise = rounding.stochastic_variance(integers, np.array(self.step))
-        return Delta(indices, integers.values.astype(np.float32) * np.float32(self.step), noise)
+        return Delta(indices, integers.values.astype(np.float32) * np.float32(self.step))

@@ -24,8 +24,4 @@ class Qsgd(Uplink, frozen=True, tag=5):
         head = 4 * len(layout.shapes)
         integers = entropy_coding.decode(coded[head:], layout.size)
         steps = layout.spread(floats(coded[:head], "<f4", len(layout.shapes)), integers.positions)
-        return Delta(
-            integers.indices,
-            integers.values.astype(np.float32) * steps,
-            rounding.stochastic_variance(integers, steps),
-        )
+        return Delta(integers.indices, integers.values.astype(np.float32) * steps)

@@ -5,7 +5,7 @@ import numpy as np
 from fedling.edge_client import LocalWork
 from fedling.edge_client.error_feedback import CarriedError
 from fedling.edge_client.state import StateFolder
-from fedling.federated import LocalResult, LocalSgd, Order
+from fedling.federated import LocalResult, LocalSgd, Order, Upload
 from fedling.protocol import Keys
 from fedling.quantization import Layout
 from fedling.quantization.pruning import Carried
@@ -78,9 +78,18 @@ def test_data_is_read_again_as_it_grows(task, caplog):
 
 def test_one_round_that_blows_up_does_not_drown_the_next():
     layout, rng = Layout(((4000,),)), np.random.default_rng(0)
-    order, update = Order(LocalSgd(0.1), Carried(0), 0), rng.normal(size=4000).astype(np.float32)
+    order, update = Order(LocalSgd(0.1), Upload(Carried(0)), 0), rng.normal(size=4000).astype(np.float32)
 
     def remainder(update, carried):
         return order.encode_result(LocalResult(1, np.zeros(2), update), carried, layout, rng)[1]
 
     assert np.linalg.norm(remainder(update, remainder(1e6 * update[::-1], None))) < np.linalg.norm(update)
+
+
+def test_a_device_clips_an_update_before_it_carries_any_of_it():
+    layout, rng = Layout(((4000,),)), np.random.default_rng(0)
+    update = rng.normal(size=4000).astype(np.float32)
+    upload = Upload(Carried(20), caps=(12, 16))  # a weight of 8, and a pull of 16
+    result = LocalResult(1000, np.zeros(2), update)
+    _, remainder = Order(LocalSgd(0.1), upload, 0).encode_result(result, None, layout, rng)
+    np.testing.assert_allclose(remainder, 2 * update / np.linalg.norm(update), atol=1e-6)

@@ -54,12 +54,24 @@ def test_random_rounding_is_unbiased(codec):
     assert (errors.mean(axis=0) ** 2).mean() < 1.3 * (errors**2).mean() / 400
 
 
-def test_the_stated_noise_is_about_the_real_noise():
-    update, rng, codec = an_update(), np.random.default_rng(1), Sampled(12)
-    decoded = codec.decode(codec.encode(Trained(update), LAYOUT, rng), LAYOUT)
-    assert decoded.noise.values.sum() == pytest.approx(
-        ((decoded.to_dense(LAYOUT.size) - update) ** 2).sum(), rel=0.3
-    )
+@pytest.mark.parametrize("columns", [16, 35, 64, 200])
+def test_rotated_pruning_is_unbiased_for_faint_spiky_and_empty_rows(columns):
+    rng, layout = np.random.default_rng(0), Layout(((8, columns),))
+    rows = rng.normal(size=(8, columns)) * np.array([[0], [0.01], [0.1], [0.3], [1], [5], [0], [0]])
+    rows[6, 3], rows[7] = 2, 0.05
+    update = rows.astype(np.float32).ravel()
+    errors = np.array([sent(Sampled(0, rank=0), update, rng, layout) - update for _ in range(1500)])
+    assert not errors[:, :columns].any()
+    assert (np.abs(errors.mean(axis=0)) <= 4.5 * errors.std(axis=0) / 1500**0.5).all()
+
+
+def test_rotated_pruning_adds_under_half_the_noise_of_random_rounding_for_fewer_bytes():
+    rng, grouped, flat = np.random.default_rng(0), Layout(((400, 64),)), Layout(((400 * 64,),))
+    update = rng.normal(size=flat.size).astype(np.float32)
+    codecs = (Sampled(8, rank=0), grouped), (Sampled(9), flat)
+    sizes = [len(codec.encode(Trained(update), layout, rng)) for codec, layout in codecs]
+    noise = [((sent(codec, update, rng, layout) - update) ** 2).sum() for codec, layout in codecs]
+    assert sizes[0] < sizes[1] and noise[0] < noise[1] / 2
 
 
 @pytest.mark.parametrize("codec", [codec for codec in CODECS if codec.carries_error], ids=repr)
@@ -99,7 +111,7 @@ def test_each_importance_score_favours_its_own_layer():
     kept = {}
     for number, name in enumerate(IMPORTANCE):
         codec = Sampled(12, importance=number)
-        kept[name] = np.bincount(codec.decode(codec.encode(trained, layout, rng), layout).indices // 5000)
+        kept[name] = layout.means(codec.decode(codec.encode(trained, layout, rng), layout).values != 0)
     assert kept["attention"][1] > 5 * kept["magnitude"][1]
     assert kept["sensitivity"][2] > 5 * kept["sensitivity"][0]
 
