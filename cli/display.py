@@ -1,5 +1,7 @@
 """A run in the terminal: its progress, then its results."""
 
+import datetime
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +18,9 @@ from rich.progress import (
 from rich.table import Table
 
 from ..coordinator import OnRound
+from ..coordinator.fleet import DeviceStatus
 from ..experiment import RoundRecord, Summary, Task
-from ..foundation import byte_size
+from ..foundation import byte_size, duration
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -67,7 +70,7 @@ def progress(task: Task) -> Iterator[OnRound]:
         yield on_round
 
 
-def show_summary(summary: Summary, run: Path) -> None:
+def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None:
     refused = f" ({summary.refused} refused or missing)" if summary.refused else ""
     console.print(
         f"\n{summary.rounds} rounds, {summary.updates:,} updates from {summary.devices:,} devices"
@@ -86,6 +89,28 @@ def show_summary(summary: Summary, run: Path) -> None:
             f"As bare float32 it would be {byte_size(summary.float32_payload_bytes)}: "
             f"{saving:.1f} times fewer bytes, {1 - 1 / saving:.1%} saved."
         )
-    console.print(
-        f"\nThe run is in {run}: model.keras, model.tflite, report.html and summary.json.", soft_wrap=True
-    )
+    if modelled:
+        console.print(f"On the modelled hardware and links, the rounds took {duration(summary.elapsed_s)}.")
+    files = [name for name in ("model.keras", "model.tflite", "report.html") if (run / name).exists()]
+    console.print(f"\nThe run is in {run}: {', '.join(files)} and summary.json.", soft_wrap=True)
+
+
+def show_fleet(devices: list[DeviceStatus], expiring: Mapping[str, datetime.date]) -> None:
+    rows = [("device", "state", "hardware", "version", "up", "down", "last error")]
+    for device in devices:
+        up, down = (
+            "" if count is None else byte_size(count) for count in (device.up_bytes, device.down_bytes)
+        )
+        state = ", ".join(filter(None, (device.state, device.activity)))
+        rows.append((device.name, state, device.hardware, device.version, up, down, device.last_error))
+    # One line for each device, however narrow the terminal, so that the list can be searched.
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    states = Counter(device.state for device in devices)
+    print(f"\n{', '.join(f'{states[state]:,} {state}' for state in ('online', 'offline', 'revoked'))}.")
+    if expiring:
+        first = min(expiring, key=expiring.__getitem__)
+        print(
+            f"{len(expiring):,} certificates end soon, first {first}'s on {expiring[first]}. "
+            "Run `fedling fleet renew`."
+        )

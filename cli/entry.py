@@ -9,7 +9,9 @@ import click
 
 from .commands import fedling
 
-_EXTRAS = {"amqtt", "jinja2", "keras", "matplotlib", "platformdirs", "prompt_toolkit", "rich", "tensorflow"}
+_EXTRAS: dict[str, str] = dict.fromkeys(("jinja2", "matplotlib", "rich"), "server") | dict.fromkeys(
+    ("amqtt", "keras", "platformdirs", "prompt_toolkit", "tensorflow"), "coordinator"
+)
 
 
 class _Stderr(logging.Handler):
@@ -51,6 +53,8 @@ def _explanation(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
-    if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS:
-        return f"This needs {error.name}, which a device does without. Run: pip install '.[coordinator]'"
+    if isinstance(error, ModuleNotFoundError) and (
+        extra := _EXTRAS.get((error.name or "").partition(".")[0])
+    ):
+        return f"This needs {error.name}, which a device does without. Run: pip install '.[{extra}]'"
     return None

@@ -1,8 +1,20 @@
-"""Rounds, selection and the broker."""
+"""Rounds, selection, aggregation workers, the fleet and its broker."""
 
 from .embedded_broker import embedded_broker
+from .fleet import Fleet, fleet_status, run_broker
 from .rounds import Coordinator
-from .serving import lead, serve
+from .serving import lead, run_worker, serve
 from .training import OnRound, Training
 
-__all__ = ["Coordinator", "OnRound", "Training", "embedded_broker", "lead", "serve"]
+__all__ = [
+    "Coordinator",
+    "Fleet",
+    "OnRound",
+    "Training",
+    "embedded_broker",
+    "fleet_status",
+    "lead",
+    "run_broker",
+    "run_worker",
+    "serve",
+]

@@ -1,64 +1,92 @@
 """The devices that the coordinator knows, what they hold, and who is drawn for a round."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Set
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..foundation import Refusal
-from ..protocol.messages import Status
+from ..protocol import Identity
+from ..protocol.identity import STAFF_MARK, WORKERS
+from ..protocol.messages import Standing, Status
 
 MAX_MEMBERS = 2_000_000
 REMEMBERED_SESSIONS = 64
 
+Revoked = Callable[[], Set[str]]  # asked often, so that a revocation takes effect at once
 
-class NameTaken(Refusal):
-    pass
+
+class Unwelcome(Refusal):
+    """A refusal that the device is told of, since trying again is of no use."""
 
 
 @dataclass(slots=True)
 class Member:
     verifying_key: bytes
+    sealing_key: bytes = b""
+    serial: int = 0
     session: bytes = b""
     counter: int = -1
     connections: int = 0
     assets: tuple[bytes, ...] = ()
     model: bytes = b""
-    old_sessions: deque[bytes] = field(default_factory=lambda: deque(maxlen=REMEMBERED_SESSIONS))
+    old_sessions: tuple[bytes, ...] = ()
 
 
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, identity: Identity, revoked: Revoked) -> None:
+        self._identity, self.revoked = identity, revoked
         self.members: dict[str, Member] = {}
-        self.online: set[str] = set()
+        self.online: set[str] = set()  # devices that may be drawn
+        self.workers: set[str] = set()  # those that are online
 
     def admit(self, name: str, status: Status) -> int | None:
-        """Take in a verified status. Returns the connections made since the last, or None for a repeat.
-
-        A name belongs to the key that first used it, for as long as that device stays online.
-        """
+        """Take in a verified status. Returns the connections made since the last, or None for a repeat."""
+        if name in self.revoked():
+            raise Unwelcome(f"{name!r} is revoked")
         member = self.members.get(name)
         if member is None or member.verifying_key != status.verifying_key:
-            if name in self.online:
-                raise NameTaken(f"the name {name!r} is in use by another device")
-            if len(self.members) >= MAX_MEMBERS:
-                raise Refusal(f"the fleet already has {MAX_MEMBERS} devices")
-            member = self.members[name] = Member(status.verifying_key)
+            member = self.members[name] = self._newcomer(name, status, member)
         if status.session in member.old_sessions:
             raise Refusal("its status is a replay")
         if status.session != member.session:
-            member.old_sessions.append(member.session)
+            if member.session:
+                member.old_sessions = (*member.old_sessions, member.session)[-REMEMBERED_SESSIONS:]
             member.session, member.counter, member.connections = status.session, -1, 0
         if status.counter <= member.counter:
             return None
         connections = max(status.connections - member.connections, 0)
         member.counter, member.connections = status.counter, status.connections
-        member.assets, member.model = status.assets, status.model
-        self.online.add(name)
+        self.note(name, status.standing)
         return connections
 
-    def draw(self, count: int, *seed: int) -> list[str]:
-        """A uniform sample of the online devices. It depends on their names, not on when they came."""
-        names = sorted(self.online)
-        picks = np.random.default_rng(seed).choice(len(names), min(count, len(names)), replace=False)
-        return [names[pick] for pick in sorted(picks)]
+    def note(self, name: str, standing: Standing) -> None:
+        member, present = self.members[name], self.workers if name in WORKERS else self.online
+        member.assets, member.model = standing.assets, standing.model
+        (present.discard if standing.paused else present.add)(name)
+
+    def _newcomer(self, name: str, status: Status, holder: Member | None) -> Member:
+        """An enrolled name belongs to its latest card. Any other belongs to its first key, while online."""
+        card = status.card
+        if name.startswith(STAFF_MARK) and not (name in WORKERS and card):
+            raise Refusal("it is neither a device nor a worker")
+        self._identity.check(name, status.verifying_key, card)
+        if self._identity.fleet_key is None:
+            if name in self.online:
+                raise Unwelcome(f"the name {name!r} is in use by another device")
+        elif holder and card and card.serial < holder.serial:
+            raise Unwelcome(f"{name!r} has been renewed, and this is an older identity file")
+        if holder is None and len(self.members) >= MAX_MEMBERS:
+            raise Refusal(f"the fleet already has {MAX_MEMBERS} devices")
+        return (
+            Member(status.verifying_key, card.sealing_key, card.serial)
+            if card
+            else Member(status.verifying_key)
+        )
+
+
+def draw(candidates: Collection[str], count: int, *seed: int) -> list[str]:
+    """A uniform sample. It depends on the devices' names, not on when they came."""
+    names = sorted(candidates)
+    picks = np.random.default_rng(seed).choice(len(names), min(count, len(names)), replace=False)
+    return [names[pick] for pick in sorted(picks)]

@@ -1,72 +1,74 @@
-"""The coordinator as a state machine: it turns each call of the training into an exchange with devices."""
+"""The coordinator as a state machine: for each call of the training it waits, draws and retries."""
 
+import dataclasses
 import logging
 import math
 from collections import Counter
-from dataclasses import dataclass
 
-from ..federated import Accumulator, Order
-from ..foundation import FedlingError, Refusal
-from ..protocol import Keys, Topics, Traffic
+from ..foundation import FedlingError
+from ..protocol import Identity, Traffic
 from ..protocol.exchange import Exchange
-from ..protocol.frames import Gone
-from ..protocol.messages import Decline, Invite, Nudge, Reply, Status
-from ..protocol.node import Action, Connected, Done, Event, Job, Received, Timer
-from ..protocol.refusal_log import printable
+from ..protocol.node import Action, Connected, Disconnected, Done, Event, Job, Received, Timer
 from ..quantization import PatchHistory
-from .switchboard import Awaited, Heard, Switchboard
-from .training import Call, Outcome, Spent, Training
+from .attempt import Attempt
+from .roster import Revoked, draw
+from .switchboard import Switchboard
+from .tally import Tally
+from .training import Audience, Call, Outcome, Spent, Training
 
 log = logging.getLogger(__name__)
 
 SETTLE_S = 1.5  # devices that start together all get into the first draw
 MAX_SETTLE_S = 15.0
 QUIET_WAIT_S = 3.0
-MAX_SURVEY = 1000  # "everyone" is a sample of this size in a larger fleet
+MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery goes in turns
+MAX_HELD_UPDATES = 64  # a larger cohort is preceded by a pilot, if its aggregator would hold every update
+PILOT_DEVICES = 24
 MAX_REFUSED_ATTEMPTS = 5
 MAX_DEADLINE_GROWTH = 16
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    call: Call
-    exchange: Exchange
-    order: Order
-    accumulator: Accumulator
-    quorum: int
-
-
 class Coordinator:
-    def __init__(self, training: Training, keys: Keys, topics: Topics, fleet_size: int | None = None) -> None:
+    def __init__(
+        self,
+        training: Training,
+        identity: Identity,
+        fleet_size: int | None = None,
+        revoked: Revoked = frozenset,
+    ) -> None:
         """`fleet_size` is the number of devices to wait for, where the caller knows it."""
         self._training, self._settings = training, training.settings
         self._fleet_size = fleet_size or self._settings.wait_for_devices
+        self._all_come = not (fleet_size and training.is_modelled)  # modelled devices sleep
         self._cohort_size = min(self._settings.devices_per_round, fleet_size or math.inf)
         start = training.checkpoint
-        expected = max(self._fleet_size or 0, len(start.accepted_rounds))
+        expected = max(self._fleet_size or 0, len(start.accepted_rounds), self._settings.devices_per_round)
         self._board = Switchboard(
-            keys, topics, start.run, Traffic(start.bytes.up, start.bytes.down), expected
+            identity, revoked, start.run, Traffic(start.bytes.up, start.bytes.down), expected
         )
-        self._history = PatchHistory(training.assets.space)
-        self._first_download_bytes = start.first_download_bytes
-        self._elapsed_s = start.elapsed_s
+        self._history, self._budget = PatchHistory(training.assets.space), training.budget()
+        self._first_download_bytes, self._elapsed_s = start.first_download_bytes, start.elapsed_s
         self._began_s: float | None = None  # the first exchange of this process
         self._enough_since_s = self._last_join_s = math.inf
         self._call: Call | None = None  # waiting for devices
-        self._attempt: _Attempt | None = None
+        self._attempt: Attempt | None = None
+        self._is_pilot = self._piloted = False
+        self._visited: set[tuple[str, bytes]] = set()  # by the delivery in hand: names and sessions
         self._exchanges = self._failed_attempts = self._refused_attempts = self._late_attempts = 0
         self._jobs: list[Action] = []
-        self._say_waiting_at_s = math.inf
+        self._look_at_s = self._say_waiting_at_s = math.inf
         self._started = False
         self.address = self._board.address
         self.finished = False
 
     @property
     def wake_at_s(self) -> float:
-        return min(
-            self._board.wake_at_s,
-            self._attempt.exchange.wake_at_s if self._attempt else self._waits_until_s(),
-        )
+        waiting_s = min(self._look_at_s, self._say_waiting_at_s)
+        return min(self._board.wake_at_s, self._attempt.wake_at_s if self._attempt else waiting_s)
+
+    @property
+    def round(self) -> int:
+        return self._training.checkpoint.round
 
     def spent(self) -> Spent:
         traffic = self._board.traffic
@@ -82,156 +84,155 @@ class Coordinator:
                 if not self._started:
                     self._started = True
                     self._advance(None)
+            case Disconnected():
+                self._board.announcer.disconnected()
             case Received():
                 self._receive(event, now_s)
             case Timer():
                 self._board.tick(now_s)
-                self._nudge(now_s)
+                if self._attempt:
+                    self._attempt.drop(set(self._board.roster.revoked()), "it is revoked")
+                    self._attempt.tick(now_s)
             case Done(None):
                 self._board.announce(now_s, finished=True)
                 self.finished = True
             case Done(call):
-                self._call, self._say_waiting_at_s = call, now_s + QUIET_WAIT_S
+                self._piloted, self._visited = False, set()
+                self._wait(call, now_s)
         if self._attempt and now_s >= self._attempt.exchange.closes_at_s:
             self._close(self._attempt, now_s)
-        if self._call:
+        if self._call and now_s >= min(self._look_at_s, self._say_waiting_at_s):
             self._open_if_ready(self._call, now_s)
         jobs, self._jobs = self._jobs, []
-        return [*self._board.take_outbox(), *jobs]
+        outbox = self._board.take_outbox()
+        if outbox:
+            self._budget.flush()
+        return [*outbox, *jobs]
+
+    def _receive(self, event: Received, now_s: float) -> None:
+        attempt, online = self._attempt, len(self._board.roster.online)
+        heard = self._board.receive(event, attempt.wanted if attempt else lambda _name, _message: None, now_s)
+        if len(self._board.roster.online) > online:
+            self._last_join_s = now_s
+            if self._call and len(self._board.roster.online) >= self._devices_needed(self._call):
+                self._look_at_s = now_s
+        if heard and attempt:
+            attempt.hear(heard, now_s)
 
     def _advance(self, outcome: Outcome | None) -> None:
         self._jobs.append(Job(lambda: self._training.advance(outcome)))
 
+    def _wait(self, call: Call, now_s: float) -> None:
+        self._call, self._look_at_s = call, now_s
+        self._say_waiting_at_s = math.inf if call.audience is Audience.NEWCOMERS else now_s + QUIET_WAIT_S
+
     def _quorum_of(self, count: float) -> int:
         return math.ceil(round(self._settings.quorum * count, 6))
 
-    def _devices_needed(self) -> int:
-        if self._exchanges or self._training.checkpoint.round:
+    def _devices_needed(self, call: Call) -> int:
+        if call.audience is Audience.NEWCOMERS:
+            return 1
+        if call.audience is Audience.ALL and self._exchanges:
+            return 0
+        if self._exchanges or self.round or not self._all_come:
             return self._quorum_of(self._cohort_size)
         return self._fleet_size or self._settings.devices_per_round
 
-    def _waits_until_s(self) -> float:
-        online = len(self._board.roster.online)
-        if self._call is None or online < self._devices_needed():
-            return self._say_waiting_at_s
-        if self._exchanges or (self._fleet_size and online >= self._fleet_size):
+    def _settled_at_s(self, now_s: float) -> float:
+        self._enough_since_s = min(self._enough_since_s, now_s)
+        if self._exchanges or len(self._board.roster.online) >= (self._fleet_size or math.inf):
             return -math.inf
         return min(self._last_join_s + SETTLE_S, self._enough_since_s + MAX_SETTLE_S)
 
     def _open_if_ready(self, call: Call, now_s: float) -> None:
-        roster = self._board.roster
-        if len(roster.online) < self._devices_needed():
+        roster, needed = self._board.roster, self._devices_needed(call)
+        roster.online -= roster.revoked()
+        roster.workers -= roster.revoked()
+        able = self._budget.able(roster.online, self._training.least_budget_bytes, now_s)
+        if len(able) < needed:
+            self._look_at_s = self._budget.next_hour_s(now_s)
             if now_s >= self._say_waiting_at_s:
-                log.info("Waiting for %d devices; %d online.", self._devices_needed(), len(roster.online))
+                spent = (
+                    f", but {len(roster.online) - len(able)} have spent the day's budget"
+                    if able != roster.online
+                    else ""
+                )
+                log.info("Waiting for %d devices; %d online%s.", needed, len(roster.online), spent)
                 self._say_waiting_at_s = math.inf
             return
-        self._enough_since_s = min(self._enough_since_s, now_s)
-        if now_s < self._waits_until_s():
+        self._say_waiting_at_s, self._look_at_s = math.inf, self._settled_at_s(now_s)
+        if now_s < self._look_at_s:
             return
-        size = MAX_SURVEY if call.everyone else self._settings.devices_per_round
-        cohort = roster.draw(size, self._settings.seed, call.round, self._failed_attempts)
-        order, accumulator = self._training.open(call, len(cohort) / len(roster.online))
-        self._history.advance(call.collect.model, {member.model for member in roster.members.values()})
+        self._look_at_s = math.inf
+        if cohort := self._cohort(call, able):
+            self._open(call, cohort, now_s)
+        elif call.audience is Audience.ALL:
+            self._call = None
+            self._advance(Outcome(None, 0, [], {}, self.spent()))
+
+    def _cohort(self, call: Call, able: set[str]) -> list[str]:
+        if call.audience in (Audience.COHORT, Audience.SURVEY):
+            size = MAX_SURVEY if call.audience is Audience.SURVEY else self._settings.devices_per_round
+            return draw(able, size, self._settings.seed, call.round, self._failed_attempts)
+        wanted, members = (call.assets.digests, call.collect.model.digest), self._board.roster.members
+        lacking = {(name, m.session) for name in able if ((m := members[name]).assets, m.model) != wanted}
+        turn = sorted(lacking - self._visited)[:MAX_SURVEY]
+        self._visited.update(turn)
+        return [name for name, _ in turn]
+
+    def _open(self, call: Call, cohort: list[str], now_s: float) -> None:
+        board, training = self._board, self._training
+        order, accumulator = training.open(call, len(cohort) / len(board.roster.online))
+        self._is_pilot = not accumulator.streams and len(cohort) > MAX_HELD_UPDATES and not self._piloted
+        if self._is_pilot:
+            cohort = draw(cohort, PILOT_DEVICES, self._settings.seed, self._failed_attempts)
+        self._history.advance(call.collect.model, {member.model for member in board.roster.members.values()})
+        self._budget.begin((call.round, self._failed_attempts))
         self._exchanges += 1
         deadline_s = self._settings.deadline_s * min(2**self._late_attempts, MAX_DEADLINE_GROWTH)
         exchange = Exchange(self._exchanges, cohort, now_s, deadline_s)
-        self._attempt = _Attempt(call, exchange, order, accumulator, self._quorum_of(len(cohort)))
-        self._call, self._say_waiting_at_s = None, math.inf
+        tally = Tally(board.identity, board.epoch, exchange.number, order, call.assets.bundle, accumulator)
+        self._call, self._attempt = None, Attempt(call, exchange, tally, board, self._history, self._budget)
         if self._began_s is None:
             self._began_s = now_s - self._elapsed_s
-        for name in cohort:
-            self._invite(self._attempt, name, now_s)
+        self._attempt.begin(training.rule if order.work.makes_update and accumulator.streams else None, now_s)
 
-    def _invite(self, attempt: _Attempt, name: str, now_s: float) -> None:
-        if not attempt.exchange.invite(name, now_s):
-            return
-        member, call = self._board.roster.members[name], attempt.call
-        base, patch = self._history.patch_from(member.model)
-        parts = [patch, *call.assets.missing_from(member.assets)]
-        if not member.model:
-            self._first_download_bytes += sum(map(len, parts))
-        accepted_round = self._training.checkpoint.accepted_rounds.get(name, 0)
-        model = call.assets.name_of(call.collect.model)
-        invite = Invite(
-            attempt.exchange.number, call.round, base, model, accepted_round, attempt.order.to_bytes()
+    def _close(self, attempt: Attempt, now_s: float) -> None:
+        call, exchange, accumulator, self._attempt = (
+            attempt.call,
+            attempt.exchange,
+            attempt.tally.accumulator,
+            None,
         )
-        self._board.send(name, invite, parts)
-
-    def _nudge(self, now_s: float) -> None:
-        if self._attempt:
-            exchange = self._attempt.exchange
-            for name in exchange.due_nudges(now_s):
-                if not self._board.transfers.receiving(name):
-                    self._board.send(name, Nudge(exchange.number))
-
-    def _receive(self, event: Received, now_s: float) -> None:
-        attempt, online = self._attempt, len(self._board.roster.online)
-        awaited = attempt and Awaited(
-            attempt.exchange, attempt.order.max_result_bytes(attempt.call.assets.bundle)
-        )
-        heard = self._board.receive(event, awaited, now_s)
-        if len(self._board.roster.online) > online:
-            self._last_join_s = now_s
-        if heard and attempt and heard.name in attempt.exchange.awaited:
-            self._hear(attempt, heard, now_s)
-
-    def _hear(self, attempt: _Attempt, heard: Heard, now_s: float) -> None:
-        name, exchange = heard.name, attempt.exchange
-        exchange.heard(name)
-        match heard.message:
-            case Gone():
-                exchange.left(name, now_s)
-            case Status() as status:
-                if status.exchange == exchange.number:
-                    if heard.reconnected:
-                        self._board.send(name, Nudge(exchange.number))
-                elif status.asked or heard.reconnected:
-                    self._board.transfers.stop_receiving(name, now_s)
-                    self._invite(attempt, name, now_s)
-            case Reply(number) | Decline(number) if number == exchange.number:
-                member, call = self._board.roster.members[name], attempt.call
-                member.assets, member.model = call.assets.digests, call.collect.model.digest
-                self._board.roster.online.add(name)
-                self._board.transfers.stop_offering(name)
-                refusal = self._take(attempt, heard)
-                if refusal:
-                    self._board.refusals.note(f"{name!r} in round {call.round}", refusal, now_s)
-                exchange.answer(name, refusal)
-
-    def _take(self, attempt: _Attempt, heard: Heard) -> str | None:
-        """Add a device's answer to the sum, or say why not."""
-        if isinstance(heard.message, Decline):
-            return printable(heard.message.reason) or "it declined"
-        assets = attempt.call.assets
-        try:
-            contribution = attempt.order.decode_result(
-                self._board.unseal(heard), assets.bundle, assets.space.layout
-            )
-            attempt.accumulator.accumulate(heard.name, contribution)
-        except Refusal as refusal:
-            return str(refusal)
-        return None
-
-    def _close(self, attempt: _Attempt, now_s: float) -> None:
-        exchange, self._attempt = attempt.exchange, None
-        self._board.transfers.clear()
+        attempt.close(now_s)
+        self._first_download_bytes += attempt.first_download_bytes
         self._elapsed_s = now_s - (self._began_s or 0)
-        for name in exchange.awaited:
-            # Not drawn again until it answers, which a device that is merely slow does at once.
-            self._board.lose(name)
         refused = exchange.refused | dict.fromkeys(exchange.awaited, "it did not answer in time")
-        if len(exchange.accepted) >= attempt.quorum:
+        quorum = self._quorum_of(len(exchange.invited))
+        if call.audience in (Audience.ALL, Audience.NEWCOMERS):
+            self._wait(call, now_s)
+        elif len(exchange.accepted) < quorum:
+            self._retry(attempt, quorum, refused, now_s)
+        elif self._is_pilot:
+            self._piloted = True
+            collect = dataclasses.replace(call.collect, state=accumulator.report().state)
+            self._wait(dataclasses.replace(call, collect=collect), now_s)
+        else:
             self._failed_attempts = self._refused_attempts = 0
             self._advance(
-                Outcome(attempt.accumulator, len(exchange.invited), exchange.accepted, refused, self.spent())
+                Outcome(accumulator, len(exchange.invited), exchange.accepted, refused, self.spent())
             )
-            return
-        self._call, self._say_waiting_at_s = attempt.call, now_s + QUIET_WAIT_S
+
+    def _retry(self, attempt: Attempt, quorum: int, refused: dict[str, str], now_s: float) -> None:
+        exchange = attempt.exchange
+        self._wait(attempt.call, now_s)
         self._failed_attempts += 1
         self._late_attempts += exchange.timed_out(now_s)
-        self._refused_attempts += len(exchange.invited) - len(exchange.refused) < attempt.quorum
+        # A device that has paused is not drawn again, and is no reason to stop.
+        unable = exchange.refused.keys() & self._board.roster.online
+        self._refused_attempts += len(exchange.invited) - len(unable) < quorum
         shortfall = (
-            f"Round {attempt.call.round} needs {attempt.quorum} of its {len(exchange.invited)} devices "
+            f"Round {attempt.call.round} needs {quorum} of its {len(exchange.invited)} devices "
             f"and got {len(exchange.accepted)}. {_commonest(refused)}"
         )
         if self._refused_attempts == MAX_REFUSED_ATTEMPTS:

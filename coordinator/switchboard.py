@@ -1,25 +1,25 @@
-"""The coordinator's side of every conversation: announcing, verifying, signing, chunking and counting."""
+"""The coordinator's side of every conversation: verifying, signing, chunking and counting."""
 
 import logging
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..foundation import FedlingError, Refusal
-from ..protocol import Keys, Topics, Traffic, frames
-from ..protocol.exchange import Exchange
-from ..protocol.messages import Announce, Decline, Dismiss, Message, Nudge, Reply, Status, Welcome
+from ..foundation import Refusal
+from ..protocol import Identity, Traffic, frames
+from ..protocol.identity import WORKERS
+from ..protocol.messages import Dismiss, Message, Nudge, Status, Welcome
 from ..protocol.node import Publish, Received
 from ..protocol.refusal_log import RefusalLog
+from ..protocol.traffic import exchange_bytes
 from ..protocol.transfers import Delivery, Transfers
-from .roster import NameTaken, Roster
+from .announcer import Announcer
+from .roster import Revoked, Roster, Unwelcome
 
 log = logging.getLogger(__name__)
 
-ECHO_S = 10.0
-NEWCOMER_S = 10.0
-REANNOUNCE_S = 1.0
+# For a sender and its message, the most bytes of parts that are worth pulling, or None for none.
+Wanted = Callable[[str, Message], int | None]
 
 
 @dataclass(frozen=True)
@@ -27,177 +27,149 @@ class Heard:
     """A member's verified message, its will, or a piece of a transfer, which shows only that it is there."""
 
     name: str
-    message: Status | Reply | Decline | frames.Frame
+    message: Message | frames.Frame
     parts: tuple[bytes, ...] = ()
     reconnected: bool = False
 
 
-@dataclass(frozen=True)
-class Awaited:
-    """The only replies whose chunks are worth pulling."""
-
-    exchange: Exchange
-    max_bytes: int
+def take_frame(
+    name: str,
+    frame: frames.Frame,
+    key: bytes,
+    context: bytes,
+    transfers: Transfers,
+    wanted: Wanted,
+    now_s: float,
+) -> Heard:
+    """One frame from a member whose key is known."""
+    delivery = None
+    match frame:
+        case frames.Want():
+            transfers.serve(name, frame)
+        case frames.Chunk():
+            delivery = transfers.add(name, frame, now_s)
+        case frames.Signed():
+            frame.verify(key, context)
+            if (max_bytes := wanted(name, frame.message)) is None:
+                delivery = Delivery(frame.message, ())
+            else:
+                delivery = transfers.begin(name, frame, max_bytes, now_s)
+    return Heard(name, delivery.message, delivery.parts) if delivery else Heard(name, frame)
 
 
 class Switchboard:
     def __init__(
-        self, keys: Keys, topics: Topics, run: bytes, traffic: Traffic, expected_devices: int
+        self, identity: Identity, revoked: Revoked, run: bytes, traffic: Traffic, expected_devices: int
     ) -> None:
-        self.roster = Roster()
+        self.identity, self.topics = identity, identity.broker.topics
+        self.roster = Roster(identity, revoked)
         self.transfers = Transfers()
-        self.traffic = traffic
+        self.traffic = traffic  # on the devices' links
         self.refusals = RefusalLog(log)
-        self._keys, self._topics, self._run = keys, topics, run
+        self.left_bytes: dict[str, float] = {}  # what a budget still lets this exchange send to each device
+        self.announcer = Announcer(identity, run)
+        self.epoch = self.announcer.epoch
         self._expected_devices = expected_devices
-        self._epoch = os.urandom(8)
-        self.address = topics.coordinator_address(self._epoch)
+        self.address = self.topics.coordinator_address(self.epoch)
         self._outbox: list[Publish] = []
-        self._announcement = b""
-        self._started_s: float | None = None
-        self._announced_s = -math.inf
-        self._announce_at_s = self._echo_by_s = math.inf
 
     @property
     def wake_at_s(self) -> float:
-        return min(self._announce_at_s, self._echo_by_s, self.transfers.wake_at_s)
+        return min(self.announcer.wake_at_s, self.transfers.wake_at_s)
 
     def take_outbox(self) -> list[Publish]:
         for name, frame in self.transfers.take_frames():
-            self._publish(name, frame)
+            self._publish(name, frame, budgeted=True)
         outbox, self._outbox = self._outbox, []
         return outbox
 
     def tick(self, now_s: float) -> None:
         self.transfers.tick(now_s)
-        if now_s >= self._announce_at_s:
+        if self.announcer.is_due(now_s):
             self.announce(now_s)
-        if now_s >= self._echo_by_s:
-            raise FedlingError(
-                f"The broker took a message on {self._topics.announcement} and did not deliver it. "
-                "Check that its access rules allow this topic."
-            )
 
     def announce(self, now_s: float, *, finished: bool = False) -> None:
-        if self._started_s is None:
-            # MQTT 3.1.1 reports success for a publish that the broker discards, so make one round trip.
-            self._started_s, self._echo_by_s = now_s, now_s + ECHO_S
-        keys, topic = self._keys, self._topics.announcement
-        uptime_ms = int(1000 * (now_s - self._started_s))
-        spread_ms = min(max(self._expected_devices, len(self.roster.members)) // 2, 600_000)
-        message = Announce(
-            self._run, self._epoch, keys.verifying_key, keys.sealing_key, uptime_ms, spread_ms, finished
-        )
-        self._announcement = frames.signed_frame(keys, frames.context(topic), message)
-        self._outbox.append(Publish(topic, self._announcement, retain=True))
-        self._announced_s, self._announce_at_s = now_s, math.inf
+        devices = max(self._expected_devices, len(self.roster.members))
+        self._outbox.append(publish := self.announcer.announce(devices, now_s, finished=finished))
         for _ in self.roster.online:
-            self.traffic.count_down(topic, len(self._announcement))
+            self.traffic.count_down(publish.topic, len(publish.payload))
 
-    def send(
-        self, name: str, message: Message, parts: Sequence[bytes] = (), session: bytes | None = None
-    ) -> None:
-        context = frames.context(
-            self._topics.down(name), self._epoch, session or self.roster.members[name].session
-        )
+    def send(self, name: str, message: Message, parts: Sequence[bytes] = ()) -> None:
+        """As part of an exchange."""
         described = self.transfers.offer(name, parts) if parts else ()
-        self._publish(name, frames.signed_frame(self._keys, context, message, described))
+        frame = self._signed(name, self.roster.members[name].session, message, described)
+        self._publish(name, frame, budgeted=True)
 
-    def unseal(self, heard: Heard) -> bytes:
-        assert isinstance(heard.message, Reply)
-        if len(heard.parts) != 1:
-            raise Refusal("its update is empty")
-        context = frames.seal_context(self._topics.up(heard.name), self._epoch, heard.message.exchange)
-        return self._keys.unseal(heard.parts[0], context)
-
-    def receive(self, event: Received, awaited: Awaited | None, now_s: float) -> Heard | None:
-        if event.topic == self._topics.announcement:
-            self._check_announcement(event, now_s)
-            return None
-        if (name := self._topics.sender(event.topic)) is None:
-            return None
-        self.traffic.count_up(event.topic, len(event.payload))
+    def receive(self, event: Received, wanted: Wanted, now_s: float) -> Heard | None:
+        name = self.topics.sender(event.topic)
         try:
-            return self._receive(name, event, awaited, now_s)
+            if event.topic == self.topics.announcement:
+                self.announcer.hear(event, now_s)
+            elif name is not None:
+                return self._receive(name, event, wanted, now_s)
         except Refusal as refusal:
-            self.refusals.note(f"a message from {name!r}", refusal, now_s)
-            return None
+            self.refusals.note(f"a message from {name!r}" if name else "an announcement", refusal, now_s)
+        return None
 
-    def _receive(self, name: str, event: Received, awaited: Awaited | None, now_s: float) -> Heard | None:
+    def lose(self, name: str) -> Heard | None:
+        if name not in self.roster.online and name not in self.roster.workers:
+            return None
+        self.roster.online.discard(name)
+        self.roster.workers.discard(name)
+        # A will may be stale or forged; a node that is there answers this.
+        self._publish(name, self._signed(name, self.roster.members[name].session, Nudge(0)))
+        return Heard(name, frames.Gone())
+
+    def _receive(self, name: str, event: Received, wanted: Wanted, now_s: float) -> Heard | None:
+        if name not in WORKERS:
+            self.traffic.count_up(event.topic, len(event.payload))
         frame, member = frames.parse(event.payload), self.roster.members.get(name)
+        context = frames.context(event.topic, self.epoch)
         if isinstance(frame, frames.Signed) and isinstance(frame.message, Status):
-            frame.verify(frame.message.verifying_key, frames.context(event.topic, self._epoch))
+            try:
+                frame.verify(frame.message.verifying_key, context)
+            except Refusal:
+                self._publish(name, self.announcer.frame)  # it may be following an earlier epoch
+                raise
             return self._admit(name, frame.message, now_s)
-        delivery = None
         if isinstance(frame, frames.Gone):
             return self.lose(name)
         if member is None:
             raise Refusal("no device of that name has joined")
-        if isinstance(frame, frames.Want):
-            self.transfers.serve(name, frame)
-        elif isinstance(frame, frames.Chunk):
-            delivery = self.transfers.add(name, frame, now_s)
-        else:
-            frame.verify(member.verifying_key, frames.context(event.topic, self._epoch, member.session))
-            if (
-                awaited
-                and name in awaited.exchange.awaited
-                and frame.message == Reply(awaited.exchange.number)
-            ):
-                delivery = self.transfers.begin(name, frame, awaited.max_bytes, now_s)
-            else:
-                delivery = Delivery(frame.message, ())
-        if delivery and isinstance(delivery.message, Reply | Decline):
-            return Heard(name, delivery.message, delivery.parts)
-        return Heard(name, frame)
+        if name in self.roster.revoked():
+            raise Refusal("it is revoked")
+        return take_frame(name, frame, member.verifying_key, context, self.transfers, wanted, now_s)
 
     def _admit(self, name: str, status: Status, now_s: float) -> Heard | None:
         try:
             connections = self.roster.admit(name, status)
-        except NameTaken as refusal:
-            self.send(name, Dismiss(str(refusal)), session=status.session)
+        except Unwelcome as refusal:
+            self._publish(name, self._signed(name, status.session, Dismiss(str(refusal))))
             raise
         if connections is None:
             return None
         if connections:
-            self.traffic.count_connection(self._topics.device_address(name, status.verifying_key))
-            self.traffic.count_down(self._topics.announcement, len(self._announcement))
             self.transfers.resume(name, now_s)
+        if connections and name not in WORKERS:
+            calls = (self.topics.roll_call,) if self.identity.card else ()
+            self.traffic.count_connection(self.topics.member_address(name, status.verifying_key, *calls))
+            self.traffic.count_down(self.topics.announcement, len(self.announcer.frame))
         if not status.asked:
-            self.send(name, Welcome(status.counter))
+            self._publish(name, self._signed(name, status.session, Welcome(status.counter)))
         return Heard(name, status, reconnected=connections > 0)
 
-    def lose(self, name: str) -> Heard | None:
-        if name not in self.roster.online:
-            return None
-        self.roster.online.discard(name)
-        self.send(name, Nudge(0))  # a will may be stale or forged; a device that is there answers this
-        return Heard(name, frames.Gone())
+    def _signed(
+        self, name: str, session: bytes, message: Message, parts: Sequence[frames.Part] = ()
+    ) -> bytes:
+        context = frames.context(self.topics.down(name), self.epoch, session)
+        return frames.signed_frame(self.identity.keys, context, message, parts)
 
-    def _check_announcement(self, event: Received, now_s: float) -> None:
-        """Put ours back when another replaces it, unless we have only just come and the other is older."""
-        if event.retained or self._started_s is None:
-            return
-        try:
-            other = frames.parse_announcement(event.topic, event.payload)
-        except Refusal as refusal:
-            self.refusals.note("an announcement", refusal, now_s)
-        else:
-            if event.payload == self._announcement:
-                self._echo_by_s = math.inf
+    def _publish(self, name: str, frame: bytes, *, budgeted: bool = False) -> None:
+        topic = self.topics.down(name)
+        if budgeted and (left_bytes := self.left_bytes.get(name, math.inf)) < math.inf:
+            if (cost := exchange_bytes(topic, len(frame))) > left_bytes:
                 return
-            if other.verifying_key != self._keys.verifying_key:
-                if now_s - self._started_s < min(NEWCOMER_S, other.uptime_ms / 1000):
-                    raise FedlingError(
-                        f"Another coordinator leads the fleet on {self._topics.announcement}. Stop it, or "
-                        "give this fleet a prefix of its own, as in mqtt://127.0.0.1:1883/second."
-                    )
-                self.refusals.note("an announcement", "it is another coordinator's", now_s)
-            elif other.epoch == self._epoch and not other.finished:
-                return  # one of ours that was still under way
-        self._announce_at_s = min(self._announce_at_s, max(now_s, self._announced_s + REANNOUNCE_S))
-
-    def _publish(self, name: str, frame: bytes) -> None:
-        topic = self._topics.down(name)
-        self.traffic.count_down(topic, len(frame))
+            self.left_bytes[name] -= cost
+        if name not in WORKERS:
+            self.traffic.count_down(topic, len(frame))
         self._outbox.append(Publish(topic, frame))

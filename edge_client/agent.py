@@ -4,35 +4,50 @@ import math
 import os
 from pathlib import Path
 
-from ..foundation import locked
+from ..foundation import FedlingError, locked
 from ..models.data import DataSource
-from ..protocol import Broker, Keys, MqttDriver
+from ..protocol import Broker, Identity, Keys, MqttDriver
+from ..protocol.node import Paused
 from ..protocol.topics import check_name
 from .device import Device
 from .local_work import LocalWork
+from .policy import Hindrance, Policy, watching
 from .state import StateFolder
 
 FIRST_CONNECTION_S = 5.0
+TRAINING_NICENESS = 10
 
 
 def run_device(
     data: str | os.PathLike[str],
     state: str | os.PathLike[str],
     *,
-    broker: str,
-    name: str,
+    identity: str | os.PathLike[str] | None = None,
+    broker: str | None = None,
+    name: str | None = None,
+    policy: Hindrance | None = None,
     once: bool = False,
     wait: bool = False,
 ) -> None:
-    """Take part in the broker's runs with the file or folder `data`, which never leaves this device.
+    """Take part in a fleet's runs with the file or folder `data`, which never leaves this device.
 
-    It returns only with `once`, when a run has finished. With `wait`, the broker need not be up yet.
+    Give an enrolled device's `identity` file or, on loopback, a `broker` and a `name`. It returns only with
+    `once`, when a run has finished. With `wait`, the broker need not be up yet.
     """
-    address = Broker.on_loopback(broker)
-    check_name(name)
-    source = DataSource(Path(data))
+    if identity and not (broker or name):
+        who = Identity.load(identity)
+    elif broker and name is not None and not identity:
+        who = Identity(name, Keys.generate(), Broker.on_loopback(broker))
+    else:
+        raise FedlingError("Give a device either its identity file, or a broker and a name.")
+    check_name(who.name)
+    source, policy = DataSource(Path(data)), policy or Policy()
     source.check()
     with locked(Path(state), "device"):
-        keys = Keys.kept_in(Path(state) / "device.key")
-        device = Device(LocalWork(name, source, StateFolder(Path(state))), keys, address.topics, once=once)
-        MqttDriver(address, [device], patience_s=math.inf if wait else FIRST_CONNECTION_S).run()
+        if not identity:
+            who = Identity(who.name, Keys.kept_in(Path(state) / "device.key"), who.broker)
+        device = Device(LocalWork(who.name, source, StateFolder(Path(state))), who, once=once)
+        patience_s = math.inf if wait else FIRST_CONNECTION_S
+        driver = MqttDriver(who.broker, [device], patience_s=patience_s, job_niceness=TRAINING_NICENESS)
+        with watching(policy, lambda reason: driver.tell(Paused(reason))):
+            driver.run()

@@ -1,174 +1,155 @@
-"""The device as a state machine: it joins a run, takes invitations and keeps its answer until the next."""
+"""The device as a state machine: it takes invitations, and keeps its answer until the next."""
 
 import logging
 import math
-import os
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..foundation import FedlingError, Refusal
-from ..protocol import Keys, Topics, frames
-from ..protocol.identity import seal
+from ..foundation import Refusal
+from ..protocol import Identity, Traffic, frames
+from ..protocol.keys import seal
+from ..protocol.membership import LEADER, Membership, Parted
 from ..protocol.messages import (
     MAX_REASON_CHARACTERS,
     Announce,
     Decline,
-    Dismiss,
     Invite,
-    Message,
     Nudge,
     Reply,
-    Status,
-    Welcome,
+    Report,
+    Standing,
 )
-from ..protocol.node import Action, Connected, Done, Event, Job, Publish, Received, Timer
-from ..protocol.refusal_log import RefusalLog, printable
-from ..protocol.transfers import Delivery, Transfers
-from .allegiance import Allegiance
+from ..protocol.node import Action, Done, Event, Job, Paused, Publish, Received
+from ..protocol.roll_call import Respondent
+from ..protocol.traffic import exchange_bytes, room_for_parts
+from ..protocol.transfers import Delivery
+from .hardware import describe_hardware, installed_version
 from .local_work import Declined, LocalWork, OutOfStep
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY_S = 2.0
-HEARTBEAT_S = 900.0
-_LEADER = "coordinator"
+# A longer answer may still be on its way up a slow link, so it is repeated only when it is known to be lost.
+SHORT_ANSWER_BYTES = 512
 
 
 @dataclass
 class _Assignment:
     invite: Invite
     leader: Announce
+    via: tuple[str, bytes] | None
+    left_bytes: float
     parts: tuple[bytes, ...] | None = None  # None while they download
     started: bool = False
-    answer: bytes | None = None  # the frame
+    answer: bytes | Declined | None = None
+    sealed: tuple[bytes, bytes] = (b"", b"")  # the recipient's key, and the answer for it
 
 
 class Device:
     def __init__(
-        self,
-        work: LocalWork,
-        keys: Keys,
-        topics: Topics,
-        *,
-        once: bool = False,
-        rng: random.Random | None = None,
+        self, work: LocalWork, identity: Identity, *, once: bool = False, rng: random.Random | None = None
     ) -> None:
         """With `once`, the device finishes when the run that it joined does."""
-        self._work, self._keys, self._topics, self._once = work, keys, topics, once
-        self._up, self._down = topics.up(work.name), topics.down(work.name)
-        self._rng = rng or random.Random()
-        self._allegiance, self._transfers, self._refusals = Allegiance(), Transfers(), RefusalLog(log)
-        self._epoch = self._session = b""
-        self._counter = self._connections = self._latest_exchange = 0
-        self._status_at_s, self._retry_s = math.inf, FIRST_RETRY_S
+        rng = rng or random.Random()
+        self._work, self._identity, self._topics, self._once = work, identity, identity.broker.topics, once
+        self._member = Membership(identity, self._standing, rng, log)
+        self._respondent = Respondent(identity, self._report, rng)
+        self._latest_exchange = 0
         self._assignment: _Assignment | None = None
         self._working_on: _Assignment | None = None
-        self._outbox: list[Action] = []
-        self.address = topics.device_address(work.name, keys.verifying_key)
+        self._pause: str | None = None
+        self._traffic, self._last_error = Traffic(), ""
+        self._jobs: list[Action] = []
+        calls = (self._topics.roll_call,) if identity.card else ()
+        self.address = self._topics.member_address(identity.name, identity.keys.verifying_key, *calls)
         self.finished = False
 
     @property
     def wake_at_s(self) -> float:
-        return min(self._status_at_s, self._allegiance.switch_at_s, self._transfers.wake_at_s)
+        return min(self._member.wake_at_s, self._respondent.wake_at_s)
 
     def stop(self) -> None:
         """Give up any work in hand, from any thread."""
         self._assignment = None
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
+        member = self._member
+        match member.handle(event, now_s):
+            case Parted(finished):
+                self._assignment, self._latest_exchange = None, 0
+                if finished:
+                    log.info("The run is finished.")
+                    self.finished = self._once
+            case frames.Signed() as signed:
+                self._obey(signed, now_s)
+            case Delivery() as delivery:
+                self._downloaded(delivery)
         match event:
-            case Connected():
-                self._connections += 1
-                self._greet(now_s)
-                self._transfers.resume(_LEADER, now_s)
             case Received():
-                try:
-                    self._receive(event, now_s)
-                except Refusal as refusal:
-                    self._refusals.note(f"a message on {event.topic}", refusal, now_s)
-            case Timer():
-                self._tick(now_s)
+                self._note(event, now_s)
+            case Paused(reason):
+                self._heed_policy(reason, now_s)
             case Done(answer) if answer is not None:
                 self._finish_work(answer)
-                self._outbox.append(Job(self._work.save))
+                self._jobs.append(Job(self._work.save))
         self._start_work()
-        outbox, self._outbox = self._outbox, []
-        return outbox + [Publish(self._up, frame) for _, frame in self._transfers.take_frames()]
+        for _, frame in member.transfers.take_frames():
+            self._send(frame, is_answer=frames.is_chunk(frame))
+        if member.refusals.latest:
+            self._last_error, member.refusals.latest = member.refusals.latest, ""
+        outbox, jobs, self._jobs = member.take_outbox() + self._respondent.due(now_s), self._jobs, []
+        for publish in outbox:
+            self._traffic.count_up(publish.topic, len(publish.payload))
+        return [*outbox, *jobs]
 
-    def _tick(self, now_s: float) -> None:
-        self._transfers.tick(now_s)
-        if now_s >= self._allegiance.switch_at_s:
-            self._allegiance.switch()
-            self._follow(now_s)
-        if now_s >= self._status_at_s:
-            self._send_status(asked=False)
-            self._status_at_s = now_s + self._retry_s * self._rng.uniform(1, 1.5)
-            self._retry_s = min(2 * self._retry_s, HEARTBEAT_S)
+    def _note(self, event: Received, now_s: float) -> None:
+        self._traffic.count_down(event.topic, len(event.payload))
+        if event.topic == self._topics.roll_call and self._identity.card:
+            try:
+                self._respondent.hear(event, now_s)
+            except Refusal as refusal:
+                self._member.refusals.note("a roll call", refusal, now_s)
 
-    def _greet(self, now_s: float) -> None:
-        leader = self._allegiance.leader
-        if leader and not leader.finished:
-            self._status_at_s = now_s + self._rng.uniform(0, leader.spread_ms / 1000)
-            self._retry_s = FIRST_RETRY_S
+    def _heed_policy(self, reason: str | None, now_s: float) -> None:
+        if reason != self._pause:
+            log.info(*(("Paused, as %s.", reason) if reason else ("Ready to train again.",)))
+        if bool(reason) != bool(self._pause):
+            self._member.greet(now_s)
+        self._pause = reason
+        if reason and self._assignment and self._assignment.answer is None:
+            self._member.transfers.stop_receiving(LEADER, now_s)
+            self._answer(self._assignment, Declined(f"it paused, as {reason}"))
 
-    def _follow(self, now_s: float) -> None:
-        leader = self._allegiance.leader
-        assert leader
-        if leader.epoch != self._epoch or leader.finished:
-            self._assignment, self._status_at_s = None, math.inf
-            self._transfers.clear()
-        if leader.epoch != self._epoch:
-            # A new session makes every message of an earlier one useless to whoever recorded it.
-            self._epoch, self._session, self._latest_exchange = leader.epoch, os.urandom(8), 0
-        elif leader.finished and self._allegiance.has_answered:
-            log.info("The run is finished.")
-            self.finished = self._once
-        self._greet(now_s)
-
-    def _receive(self, event: Received, now_s: float) -> None:
-        leader = self._allegiance.leader
-        if event.topic == self._topics.announcement and event.payload:
-            if self._allegiance.hear(frames.parse_announcement(event.topic, event.payload), now_s):
-                self._follow(now_s)
-            else:
-                self._send_status(asked=False)
-                raise Refusal("it is another coordinator's, which is followed only if this one stays silent")
-        elif event.topic == self._down and leader:
-            match frame := frames.parse(event.payload):
-                case frames.Signed():
-                    frame.verify(leader.verifying_key, frames.context(self._down, self._epoch, self._session))
-                    self._obey(frame, leader, now_s)
-                case frames.Chunk():
-                    self._downloaded(self._transfers.add(_LEADER, frame, now_s))
-                case frames.Want():
-                    self._transfers.serve(_LEADER, frame)
-
-    def _obey(self, signed: frames.Signed, leader: Announce, now_s: float) -> None:
-        assignment = self._assignment
+    def _obey(self, signed: frames.Signed, now_s: float) -> None:
+        assignment, leader = self._assignment, self._member.leader
         current = assignment.invite.exchange if assignment else 0
-        if not self._allegiance.has_answered and not isinstance(signed.message, Dismiss):
-            log.info("Joined run %s as %r.", leader.run.hex(), self._work.name)
+        assert leader
         match signed.message:
-            case Welcome():
-                self._allegiance.answered()
-                self._status_at_s, self._retry_s = (
-                    now_s + HEARTBEAT_S * self._rng.uniform(1, 1.5),
-                    FIRST_RETRY_S,
-                )
-            case Dismiss(reason):
-                raise FedlingError(f"The coordinator turned this device away: {printable(reason)}.")
             case Invite(exchange) as invite if exchange >= self._latest_exchange and exchange != current:
-                self._allegiance.answered()
-                self._assignment, self._latest_exchange = _Assignment(invite, leader), exchange
-                self._transfers.stop_offering(_LEADER)
-                self._downloaded(self._transfers.begin(_LEADER, signed, frames.MAX_MESSAGE_BYTES, now_s))
-            case Invite(exchange) | Nudge(exchange) if (
-                exchange == current and assignment and assignment.answer
-            ):
-                self._outbox.append(Publish(self._up, assignment.answer))
+                allowance = math.inf if invite.allowance_bytes is None else invite.allowance_bytes
+                self._assignment = _Assignment(invite, leader, invite.via, allowance)
+                self._latest_exchange = exchange
+                self._member.transfers.stop_offering(LEADER)
+                if self._pause:
+                    self._answer(self._assignment, Declined(f"it paused, as {self._pause}"))
+                else:
+                    self._download(signed, now_s)
+            case Invite(exchange) if exchange == current and assignment and assignment.answer is not None:
+                self._answer(assignment, assignment.answer)
+            case Nudge(exchange, repeat, direct) if exchange == current and assignment:
+                assignment.via = None if direct else assignment.via
+                answer = assignment.answer
+                if isinstance(answer, Declined) or (answer and (repeat or len(answer) < SHORT_ANSWER_BYTES)):
+                    self._answer(assignment, answer)
+                else:
+                    self._send(self._member.status(asked=True))
             case Nudge():
-                self._send_status(asked=True)
+                self._member.outbox.append(Publish(self._member.up, self._member.status(asked=True)))
+
+    def _download(self, signed: frames.Signed, now_s: float) -> None:
+        try:
+            self._downloaded(self._member.transfers.begin(LEADER, signed, frames.MAX_MESSAGE_BYTES, now_s))
+        except Refusal as refusal:
+            self._member.refusals.note("an invitation", refusal, now_s)
 
     def _downloaded(self, delivery: Delivery | None) -> None:
         if delivery and self._assignment and delivery.message == self._assignment.invite:
@@ -178,38 +159,79 @@ class Device:
         assignment = self._assignment
         if self._working_on or not assignment or assignment.started or assignment.parts is None:
             return
-        leader, invite, parts = assignment.leader, assignment.invite, assignment.parts
+        parts, room = assignment.parts, room_for_parts(self._answer_topic(assignment), assignment.left_bytes)
         assignment.started, assignment.parts, self._working_on = True, (), assignment
 
-        def answer() -> bytes | Declined | OutOfStep:
-            return self._work.answer(leader.run, invite, parts, lambda: self._assignment is not assignment)
+        def cancelled() -> bool:
+            return self._assignment is not assignment or assignment.answer is not None
 
-        self._outbox.append(Job(answer))
+        run, invite = assignment.leader.run, assignment.invite
+        self._jobs.append(Job(lambda: self._work.answer(run, invite, parts, cancelled, room)))
 
     def _finish_work(self, answer: bytes | Declined | OutOfStep) -> None:
         assignment, self._working_on = self._working_on, None
-        if assignment is None or assignment is not self._assignment:
+        if assignment is None or assignment is not self._assignment or assignment.answer is not None:
             return
-        exchange, leader = assignment.invite.exchange, assignment.leader
         if isinstance(answer, OutOfStep):
             self._assignment = None
-            self._send_status(asked=True)
-        elif isinstance(answer, Declined):
-            assignment.answer = self._send(Decline(exchange, answer.reason[:MAX_REASON_CHARACTERS]))
+            self._send(self._member.status(asked=True))
+            return
+        if isinstance(answer, Declined):
+            self._last_error = f"Declined round {assignment.invite.round}: {answer.reason}"
+        self._answer(assignment, answer)
+
+    def _answer(self, assignment: _Assignment, answer: bytes | Declined) -> None:
+        member, exchange, assignment.answer = self._member, assignment.invite.exchange, answer
+        if isinstance(answer, Declined):
+            frame = member.signed(Decline(exchange, answer.reason[:MAX_REASON_CHARACTERS], self._standing()))
         else:
-            sealed = seal(answer, leader.sealing_key, frames.seal_context(self._up, self._epoch, exchange))
-            assignment.answer = self._send(Reply(exchange), self._transfers.offer(_LEADER, [sealed]))
+            key = assignment.via[1] if assignment.via else assignment.leader.sealing_key
+            # Sealing is random, and chunks that are already there must stay valid.
+            if assignment.sealed[0] != key:
+                assignment.sealed = (
+                    key,
+                    seal(answer, key, frames.seal_context(member.up, member.epoch, exchange)),
+                )
+            frame = member.signed(Reply(exchange), member.transfers.offer(LEADER, [assignment.sealed[1]]))
+        self._send(frame, is_answer=True)
 
-    def _send_status(self, *, asked: bool) -> None:
-        self._counter += 1
-        exchange = self._assignment.invite.exchange if self._assignment else 0
-        key = self._keys.verifying_key
-        self._send(
-            Status(key, self._session, self._counter, self._connections, *self._work.held, exchange, asked)
+    def _answer_topic(self, assignment: _Assignment) -> str:
+        return self._topics.via(assignment.via[0], self._identity.name) if assignment.via else self._member.up
+
+    def _send(self, frame: bytes, *, is_answer: bool = False) -> None:
+        """As part of the exchange in hand, and so only within its allowance."""
+        assignment = self._assignment
+        topic = self._answer_topic(assignment) if assignment and is_answer else self._member.up
+        if assignment:
+            if (cost := exchange_bytes(topic, len(frame))) > assignment.left_bytes:
+                return
+            assignment.left_bytes -= cost
+        self._member.outbox.append(Publish(topic, frame))
+
+    def _standing(self) -> Standing:
+        assignment = self._assignment
+        exchange, answered = (
+            (assignment.invite.exchange, assignment.answer is not None) if assignment else (0, False)
         )
+        return Standing(*self._work.held, exchange, answered, bool(self._pause))
 
-    def _send(self, message: Message, parts: Sequence[frames.Part] = ()) -> bytes:
-        context = frames.context(self._up, self._epoch, b"" if isinstance(message, Status) else self._session)
-        frame = frames.signed_frame(self._keys, context, message, parts)
-        self._outbox.append(Publish(self._up, frame))
-        return frame
+    def _report(self) -> Report:
+        identity, assignment, leader = self._identity, self._assignment, self._member.leader
+        assert identity.card
+        if self._pause:
+            activity = f"paused, as {self._pause}"
+        elif assignment:
+            activity = (
+                f"{'working on' if assignment.answer is None else 'answered'} round {assignment.invite.round}"
+            )
+        else:
+            activity = "waiting for a round" if leader and not leader.finished else "waiting for a run"
+        texts = describe_hardware(), installed_version(), activity
+        return Report(
+            identity.keys.verifying_key,
+            identity.card,
+            *(text[:MAX_REASON_CHARACTERS] for text in texts),
+            up_bytes=self._traffic.up,
+            down_bytes=self._traffic.down,
+            last_error=self._last_error[:MAX_REASON_CHARACTERS],
+        )

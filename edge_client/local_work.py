@@ -1,6 +1,7 @@
 """Answering one invitation: patch the model, read the data, do the work and code the result."""
 
 import logging
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..experiment.assets import Assets
-from ..federated import Client, Order
+from ..federated import Client, ClientWork, Keep, LocalResult, Order
+from ..federated.order import NO_RESULT
 from ..foundation import FedlingError, Refusal, digest
 from ..models.data import DataError, Source, split_holdout
 from ..protocol.messages import Invite
 from ..quantization import Model, apply_patch
 from .error_feedback import CarriedError
-from .state import StateFolder
+from .state import Held, StateFolder
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +47,10 @@ class LocalWork:
     ) -> None:
         self.name = name
         self._data, self._folder, self._shelf = data, folder, shelf or Shelf()
-        blank = Assets((), roomy=True), None, CarriedError()
-        self._assets, self._model, self._carried = folder.load() if folder else blank
+        self._whole = folder.load_model() if folder else None  # the last model that had the right hash
+        self._assets = self._whole.assets if self._whole else Assets((), roomy=folder is None)
+        self._model = self._whole.model if self._whole else None
+        self._carried = folder.load_remainders() if folder else CarriedError()
 
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
@@ -55,13 +59,21 @@ class LocalWork:
         return self._assets.digests, model.digest if model else b""
 
     def answer(
-        self, run: bytes, invite: Invite, parts: tuple[bytes, ...], cancelled: Callable[[], bool]
+        self,
+        run: bytes,
+        invite: Invite,
+        parts: tuple[bytes, ...],
+        cancelled: Callable[[], bool],
+        max_bytes: float = math.inf,
     ) -> bytes | Declined | OutOfStep:
         try:
             order = Order.from_bytes(invite.order)
             if not (parts and self._take_assets(parts[1:]) and self._take_patch(invite, parts[0])):
                 return OutOfStep()
-            return self._work(run, invite, order, cancelled)
+            if isinstance(order.work, Keep):
+                self.save()  # before it answers, since the run may then end
+                return NO_RESULT
+            return self._work(run, invite, order, cancelled, max_bytes)
         except DataError as error:
             log.error("%s", error)
             return Declined(error.public)
@@ -72,10 +84,14 @@ class LocalWork:
             log.error("Refused round %d: %s.", invite.round, refusal)
             return Declined(f"it could not use the invitation, as {refusal}. Is its Fedling up to date?")
 
+    def perform(self, work: ClientWork, client: Client) -> LocalResult:
+        """The seam at which a simulated device is timed."""
+        return work.run(client)
+
     def save(self) -> None:
         """Called once the answer is on its way. A crash before costs only a snapshot and a remainder."""
-        if self._folder and self._model:
-            self._folder.save(self._assets, self._model, self._carried)
+        if self._folder and self._whole:
+            self._folder.save(self._whole, self._carried)
 
     def _take_assets(self, sent: tuple[bytes, ...]) -> bool:
         if not sent:
@@ -86,8 +102,6 @@ class LocalWork:
             return False
         assets = Assets(blobs, self._assets.roomy)
         self._assets = self._shelf.assets.setdefault(assets.digests, assets)
-        if self._folder:
-            self._folder.save_assets(assets)
         return True
 
     def _take_patch(self, invite: Invite, patch: bytes) -> bool:
@@ -96,15 +110,16 @@ class LocalWork:
             return False
         model = self._shelf.models.get(invite.model)
         model = model or (apply_patch(base, patch, self._assets.space) if patch else base)
-        if model is None or self._assets.name_of(model) != invite.model:
+        if model is None or self._assets.name_of(model.digest) != invite.model:
             log.warning("The patched model does not have the coordinator's hash. Asking for all of it.")
             self._model = None
             return False
         self._model = self._shelf.models[invite.model] = model
+        self._whole = Held(self._assets, model, invite.round - 1)
         return True
 
     def _work(
-        self, run: bytes, invite: Invite, order: Order, cancelled: Callable[[], bool]
+        self, run: bytes, invite: Invite, order: Order, cancelled: Callable[[], bool], max_bytes: float
     ) -> bytes | Declined:
         model, round = self._model, invite.round
         assert model
@@ -126,7 +141,7 @@ class LocalWork:
             cancelled,
         )
         with np.errstate(over="ignore", invalid="ignore"):
-            result = order.work.run(client)
+            result = self.perform(order.work, client)
             if cancelled():
                 return Declined("it ran out of time")
             # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
@@ -135,7 +150,9 @@ class LocalWork:
             ):
                 log.error("Round %d: %s.", round, DIVERGED)
                 return Declined(DIVERGED)
-        coded, remainder = order.encode_result(result, carried, assets.space.layout, rng)
+        coded, remainder = order.encode_result(result, carried, assets.space.layout, rng, max_bytes)
+        if len(coded) > max_bytes:
+            return Declined("its answer does not fit its byte budget")
         if remainder is not None:
             self._carried.propose(run, round, remainder)
         if result.update is not None:

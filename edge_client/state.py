@@ -1,6 +1,7 @@
-"""What a device remembers across restarts."""
+"""What a device remembers across restarts, and keeps ready for its application."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 
 from ..experiment.assets import Assets
-from ..foundation import FedlingError, StoredFormat
+from ..foundation import FedlingError, StoredFormat, digest
 from ..quantization import Model
 from .error_feedback import CarriedError
 
@@ -16,9 +17,17 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Held:
+    assets: Assets
+    model: Model
+    round: int  # the rounds of training that the model has had
+
+
 class _StoredModel(msgspec.Struct):
-    assets: tuple[bytes, ...]  # the digests of those that it goes with
+    assets: str  # the name of the file of those that it goes with
     model: Model  # slimmed
+    round: int
 
 
 class _Remainder(msgspec.Struct):
@@ -32,43 +41,72 @@ _MODEL = StoredFormat("model", 1, _StoredModel)
 _REMAINDER = StoredFormat("remainder", 1, _Remainder)
 
 
+def _file_name(assets: Assets) -> str:
+    return f"assets-{digest(*assets.digests).hex()}"
+
+
 class StateFolder:
-    """A run goes on without any of it, so a damaged file or a full disk stops nothing."""
+    """A run goes on without any of it, so a damaged file or a full disk stops nothing.
+
+    Replacing `model` switches to a new model and its assets at once, so a reader always finds a whole pair.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path, self.model_file = path, path / "model"
+        self._saved = ("", b"")  # the assets' file and the model's digest
 
-    def load(self) -> tuple[Assets, Model | None, CarriedError]:
-        assets = Assets(self._read(_ASSETS, "assets") or (), roomy=False)
-        stored, model = self._read(_MODEL, "model"), None
-        if stored and stored.assets == assets.digests:
-            model = stored.model.restored(assets.space)
-        remainders = (self._read(_REMAINDER, path.name) for path in self._path.glob("remainder-*"))
-        return assets, model, CarriedError({(r.run, r.round): r.values for r in remainders if r})
+    def load_model(self, known: Assets | None = None) -> Held | None:
+        if (stored := self._read(_MODEL, "model")) is None:
+            return None
+        if known is None or _file_name(known) != stored.assets:
+            if (blobs := self._read(_ASSETS, stored.assets)) is None:
+                return None
+            known = Assets(blobs, roomy=False)
+        held = Held(known, stored.model.restored(known.space), stored.round)
+        self._saved = stored.assets, held.model.digest
+        return held
 
-    def save_assets(self, assets: Assets) -> None:
-        self._write(_ASSETS, "assets", assets.blobs)
+    def load_remainders(self) -> CarriedError:
+        remainders = (self._read(_REMAINDER, path.name) for path in self.path.glob("remainder-*"))
+        return CarriedError({(r.run, r.round): r.values for r in remainders if r})
 
-    def save(self, assets: Assets, model: Model, carried: CarriedError) -> None:
+    def save(self, held: Held, carried: CarriedError) -> None:
         """Write the model and the latest remainder. The one before it is on disk already."""
-        self._write(_MODEL, "model", _StoredModel(assets.digests, model.slimmed(assets.space)))
-        kept = {f"remainder-{round}" for _, round in carried.remainders}
-        for path in self._path.glob("remainder-*"):
-            if path.name not in kept:
+        # Private, since a remainder says as much about the data as an update does.
+        try:
+            self._save_model(held)
+            self._keep_only("remainder-*", {f"remainder-{round}" for _, round in carried.remainders})
+            for (run, round), values in list(carried.remainders.items())[-1:]:
+                path = self.path / f"remainder-{round}"
+                _REMAINDER.write(path, _Remainder(run, round, values), private=True, durable=False)
+        except OSError as error:
+            log.warning("Could not save %s: %s. Going on from memory.", error.filename, error.strerror)
+
+    def _save_model(self, held: Held) -> None:
+        name = _file_name(held.assets)
+        if self._saved == (name, held.model.digest):
+            return
+        if self._saved[0] != name:
+            _ASSETS.write(self.path / name, held.assets.blobs, private=True)
+        _MODEL.write(
+            self.model_file,
+            _StoredModel(name, held.model.slimmed(held.assets.space), held.round),
+            private=True,
+        )
+        if self._saved[0] != name:
+            self._keep_only("assets-*", {name})
+        self._saved = name, held.model.digest
+
+    def _keep_only(self, pattern: str, names: set[str]) -> None:
+        for path in self.path.glob(pattern):
+            if path.name not in names:
                 path.unlink()
-        for (run, round), values in list(carried.remainders.items())[-1:]:
-            self._write(_REMAINDER, f"remainder-{round}", _Remainder(run, round, values))
 
     def _read(self, stored: StoredFormat[T], name: str) -> T | None:
         try:
-            return stored.read(self._path / name) if (self._path / name).exists() else None
-        except FedlingError as error:
-            log.warning("%s Starting without it.", error)
+            return stored.read(self.path / name)
+        except FileNotFoundError:
             return None
-
-    def _write(self, stored: StoredFormat[T], name: str, value: T) -> None:
-        try:
-            # Private, since a remainder says as much about the data as an update does.
-            stored.write(self._path / name, value, private=True, durable=False)
-        except OSError as error:
-            log.warning("Could not save %s: %s. Going on from memory.", self._path / name, error.strerror)
+        except FedlingError as error:
+            log.warning("%s Going on without it.", error)
+            return None

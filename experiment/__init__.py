@@ -1,6 +1,6 @@
 """The task file, the run folder and the report."""
 
-from .finishing import finish_run
+from .finishing import finish, finish_run
 from .preparation import Prepared, export, prepare
 from .run_folder import RoundRecord, RunFolder, Summary
 from .starter import init
@@ -15,6 +15,7 @@ __all__ = [
     "Task",
     "TaskLike",
     "export",
+    "finish",
     "finish_run",
     "init",
     "load_task",

@@ -12,7 +12,7 @@ from ..models.bundle import Bundle
 from ..models.data import Scaling, Schema
 from ..models.examples import Examples
 from ..models.trainer import Trainer
-from ..quantization import Model, Space, decode_origin
+from ..quantization import Space, decode_origin
 
 ROOMY_BYTES = 256 * 1024 * 1024
 MAX_READING_BYTES = 32 * 1024 * 1024
@@ -56,9 +56,9 @@ class Assets:
             return []
         return [b"" if name in held else blob for name, blob in zip(self.digests, self.blobs, strict=True)]
 
-    def name_of(self, model: Model) -> bytes:
+    def name_of(self, model_digest: bytes) -> bytes:
         """One digest for the model and everything that gives it meaning."""
-        return digest(*self.digests, model.digest)
+        return digest(*self.digests, model_digest)
 
     @cached_property
     def bundle(self) -> Bundle:

@@ -1,27 +1,53 @@
 """The files that a finished run leaves for its user."""
 
+import os
+from pathlib import Path
+
+from ..foundation import FedlingError, locked
 from ..models.keras_export import final_files, tflite_metrics
 from ..models.keyboard import VOCABULARY_FILE
+from ..models.standalone import standalone_tflite
 from .assets import Assets
-from .preparation import Prepared
+from .preparation import Prepared, prepare
 from .report import render_report
-from .run_folder import Checkpoint, RunFolder, Summary
+from .run_folder import KERAS_FILES, Checkpoint, RunFolder, Summary
+from .task_file import TaskLike
+
+
+def finish(task: TaskLike, run: str | os.PathLike[str]) -> Summary:
+    """Write the finished files for the last round of a run that was stopped or served from a bundle."""
+    folder = RunFolder(Path(run))
+    folder.check_has_rounds()
+    prepared = prepare(task)
+    with locked(folder.path, "coordinator"):
+        if (checkpoint := folder.resume(prepared.fingerprint())) is None:
+            raise FedlingError(f"{run} holds no finished round of this task.")
+        space = Assets(checkpoint.assets).space
+        return finish_run(folder, prepared, checkpoint.with_model(checkpoint.state.model.restored(space)))
 
 
 def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) -> Summary:
-    """Write the model that devices hold in its three forms, then the report and, last, the summary."""
+    """Write the model that devices hold in its forms, then the report and, last, the summary."""
     assets, model, test = Assets(checkpoint.assets), checkpoint.state.model, prepared.test
-    schema, scaling = assets.reading.schema, assets.reading.scaling
-    # Only the test file may calibrate: it is the only data that the coordinator holds.
-    files = final_files(
-        prepared.source, model.weights, scaling=scaling and scaling.arrays(), calibration=test
-    )
+    schema, scaling = assets.reading.schema, assets.reading.scaling and assets.reading.scaling.arrays()
+    int8_metrics = {}
+    if prepared.source is None:
+        files = {"model.tflite": standalone_tflite(assets.bundle, model.weights, scaling)}
+        for name in KERAS_FILES:  # of an earlier round
+            (folder.path / name).unlink(missing_ok=True)
+    else:
+        # Only the test file may calibrate: it is the only data that the coordinator holds.
+        files = final_files(prepared.source, model.weights, scaling=scaling, calibration=test)
+        int8_metrics = tflite_metrics(prepared.source, files["model.int8.tflite"], test) if test else {}
     if schema.words:
         files[VOCABULARY_FILE] = "".join(f"{word}\n" for word in schema.words).encode()
     for name, content in files.items():
         folder.write(name, content)
 
     history = folder.history()
+    metrics = history[-1].metrics if history else {}
+    if test and not metrics:
+        metrics = assets.trainer.metrics(assets.trainer.evaluate(model.weights, assets.reading.scaled(test)))
     on_devices = "the devices' held-out data" if schema.holdout else "the devices' training data"
     summary = Summary(
         rounds=checkpoint.round,
@@ -29,9 +55,9 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
         devices=len(checkpoint.accepted_rounds),
         updates=checkpoint.updates,
         refused=sum(len(record.refused) for record in history),
-        metrics=history[-1].metrics,
+        metrics=dict(metrics),
         evaluated_on="the test data" if test else on_devices,
-        int8_metrics=dict(tflite_metrics(prepared.source, files["model.int8.tflite"], test)) if test else {},
+        int8_metrics=dict(int8_metrics),
         bytes=checkpoint.bytes,
         float32_payload_bytes=2 * 4 * assets.bundle.size * checkpoint.updates,
         elapsed_s=round(checkpoint.elapsed_s, 3),

@@ -16,7 +16,9 @@ from .task_file import TaskLike, load_task
 
 # A run may resume with these changed.
 _FREE_KEYS = {
-    "training": ("rounds", "evaluate_every", "wait_for_devices", "deadline_s", "quorum"),
+    "training": ("rounds", "evaluate_every", "deliver_every", "wait_for_devices", "deadline_s", "quorum"),
+    "compression": ("round_budget_bytes", "day_budget_bytes"),
+    "simulation": ("hardware", "links", "lost_messages", "crashes", "day_s"),
     "data": ("train", "test", "public"),
     "model": ("source", "custom_objects"),
 }
@@ -25,7 +27,7 @@ _FREE_KEYS = {
 @dataclass(frozen=True)
 class Prepared:
     task: Task
-    source: ModelSource
+    source: ModelSource | None  # None when an exported bundle stands in for it
     export: Export
     schema: Schema
     test: Examples | None  # unscaled
@@ -45,15 +47,24 @@ class Prepared:
         }
 
 
-def prepare(task: TaskLike) -> Prepared:
+def prepare(task: TaskLike, bundle: str | os.PathLike[str] | None = None) -> Prepared:
+    """With the task's exported `bundle`, neither its model's source nor TensorFlow is needed."""
     task = load_task(task)
     for key in ("test", "public"):
         if (path := getattr(task.data, key)) and not Path(path).exists():
             raise FedlingError(
                 f"[data] {key} names {path}, which does not exist. Paths start at the task file."
             )
-    source = task.model_source()
-    exported = export_source(source, task.training.batch_size)
+    if bundle:
+        source, exported = None, Export.load(Path(bundle))
+        if exported.bundle.batch_size != task.training.batch_size:
+            raise FedlingError(
+                f"{bundle} was exported for batches of {exported.bundle.batch_size}, and the task's "
+                f"batch_size is {task.training.batch_size}. Run `fedling export` again."
+            )
+    else:
+        source = task.model_source()
+        exported = export_source(source, task.training.batch_size)
     signature = exported.bundle.signature
     schema = resolve_schema(task.data, signature)
     test = read_examples(Path(task.data.test), schema, signature) if task.data.test else None

@@ -7,8 +7,12 @@ from pathlib import Path
 import msgspec
 
 from ..federated import LearningState
-from ..foundation import FedlingError, StoredFormat, write_atomically
+from ..foundation import FedlingError, StoredFormat, locked, write_atomically
 from ..protocol import Keys, Traffic
+from ..quantization import Model
+from .earlier_rounds import EarlierRounds
+
+KERAS_FILES = ("model.keras", "model.int8.tflite")  # making them takes TensorFlow
 
 
 class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +33,8 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: dict[str, str]
     assets: tuple[bytes, ...]
     scaled: bool = False
+    delivered: bool = False  # its model went to all devices that were online
+    rolled_back: bool = False  # and devices have yet to be told
     round: int = 0
     state: LearningState  # on disk, with its model slimmed
     accepted_rounds: dict[str, int] = {}  # by device, the last round that holds its update
@@ -36,6 +42,9 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     bytes: Traffic = msgspec.field(default_factory=Traffic)
     first_download_bytes: int = 0
     elapsed_s: float = 0.0
+
+    def with_model(self, model: Model) -> "Checkpoint":
+        return msgspec.structs.replace(self, state=msgspec.structs.replace(self.state, model=model))
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,6 +108,32 @@ class RunFolder:
 
     def commit(self, checkpoint: Checkpoint) -> None:
         _CHECKPOINT.write(self._checkpoint, checkpoint)
+
+    @property
+    def earlier(self) -> EarlierRounds:
+        return EarlierRounds(self.path / "rounds")
+
+    def keep_round(self, round: int) -> None:
+        """Of the checkpoint that was just committed."""
+        self.earlier.add(self._checkpoint, round)
+
+    def check_has_rounds(self) -> None:
+        if not self._checkpoint.exists():
+            raise FedlingError(f"{self.path} holds no run with a finished round.")
+
+    def roll_back(self, round: int) -> None:
+        """Make a kept round the last finished one. Later ones stay until the run finishes a new round."""
+        self.check_has_rounds()
+        with locked(self.path, "coordinator"):
+            if round not in (kept := self.earlier.kept()):
+                raise FedlingError(
+                    f"{self.path} has not kept round {round}. It has: {', '.join(map(str, kept))}."
+                )
+            now, then = _CHECKPOINT.read(self._checkpoint), _CHECKPOINT.read(self.earlier.file(round))
+            spent = {key: getattr(now, key) for key in ("bytes", "first_download_bytes", "elapsed_s")}
+            # Under a new name, so that devices drop what they carry from the rounds that are undone.
+            self.commit(msgspec.structs.replace(then, run=os.urandom(8), rolled_back=True, **spent))
+            (self.path / "summary.json").unlink(missing_ok=True)
 
     def record(self, record: RoundRecord) -> None:
         """Add to the history. A later line for the same round replaces the earlier one."""

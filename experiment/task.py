@@ -13,6 +13,7 @@ from ..quantization import IMPORTANCE, PRESETS, Compression, auto
 
 Rate = Annotated[float, Meta(gt=0, le=1e6)]
 Whole = Annotated[int, Meta(ge=1, le=10_000_000)]
+Bytes = Annotated[int, Meta(ge=1, le=2**40)]
 Shape = tuple[Whole, ...]
 
 
@@ -37,7 +38,7 @@ class ModelSettings(_Table, frozen=True, kw_only=True):
 
 class TrainingSettings(_Table, frozen=True, kw_only=True):
     rounds: Whole = 50
-    devices_per_round: Whole = 10
+    devices_per_round: Annotated[int, Meta(ge=1, le=1_000_000)] = 10
     local_epochs: Annotated[int, Meta(ge=1, le=10_000)] = 1
     local_steps: Whole | None = None
     batch_size: Annotated[int, Meta(ge=1, le=8192)] = 32
@@ -48,6 +49,7 @@ class TrainingSettings(_Table, frozen=True, kw_only=True):
     server_momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     evaluate_every: Whole | None = None
+    deliver_every: Annotated[int, Meta(ge=0, le=10_000_000)] | None = None
     wait_for_devices: Whole | None = None
     deadline_s: Annotated[float, Meta(gt=0, le=7 * 86_400)] = 120.0
     quorum: Annotated[float, Meta(gt=0, le=1)] = 0.5
@@ -65,13 +67,21 @@ class CompressionSettings(_Table, frozen=True, kw_only=True):
     preset: str = "auto"
     coarseness: Annotated[float, Meta(ge=0.01, le=16)] = 1.0
     importance: str | None = None
+    dropout: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
+    round_budget_bytes: Bytes | None = None
+    day_budget_bytes: Bytes | None = None
 
     def __post_init__(self) -> None:
-        if self.preset != "auto" and (self.coarseness, self.importance) != (1, None):
-            raise ValueError('coarseness and importance belong to preset = "auto". Remove them, or change it')
+        given = [
+            key.name for key in msgspec.structs.fields(self)[1:] if getattr(self, key.name) != key.default
+        ]
+        if self.preset != "auto" and given:
+            raise ValueError(f'{given[0]} belongs to preset = "auto". Remove one of them')
 
     def build(self) -> Compression:
-        return auto(self.coarseness, self.importance) if self.preset == "auto" else PRESETS[self.preset]
+        if self.preset != "auto":
+            return PRESETS[self.preset]
+        return auto(self.coarseness, self.importance, self.dropout)
 
 
 class AggregationSettings(_Table, frozen=True, kw_only=True):
@@ -87,8 +97,17 @@ class TopologySettings(_Table, frozen=True, kw_only=True):
 
 
 class SimulationSettings(_Table, frozen=True, kw_only=True):
+    hardware: str | tuple[str, ...] = ()
+    links: str | tuple[str, ...] = ()
+    lost_messages: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
+    crashes: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
+    day_s: Annotated[float, Meta(ge=10, le=86_400)] = 86_400.0
     attack: str = "none"
     attackers: float = 0.0
+
+    @property
+    def is_modelled(self) -> bool:
+        return bool(self.hardware or self.links or self.lost_messages or self.crashes)
 
 
 class Task(_Table, frozen=True, kw_only=True):

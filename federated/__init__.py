@@ -1,7 +1,7 @@
 """Federated computations in the style of TensorFlow Federated: placements, operators, stages, recipes."""
 
 from .aggregation import Accumulator, Aggregate, Aggregator, Compressed, WeightedMean
-from .client_work import Client, ClientWork, Evaluate, FeatureMoments, LocalResult, LocalSgd
+from .client_work import Client, ClientWork, Evaluate, FeatureMoments, Keep, LocalResult, LocalSgd
 from .clipping import Clipped
 from .learning_process import RULES, LearningProcess, LearningState, Setting, fed_adam, fed_avg
 from .operators import (
@@ -18,8 +18,9 @@ from .operators import (
     federated_sum,
     federated_value,
 )
-from .order import Contribution, Order, Upload, layout_of
+from .order import Contribution, Order, layout_of
 from .server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
+from .upload import Upload
 
 __all__ = [
     "CLIENTS",
@@ -41,6 +42,7 @@ __all__ = [
     "Contribution",
     "Evaluate",
     "FeatureMoments",
+    "Keep",
     "LearningProcess",
     "LearningState",
     "LocalResult",

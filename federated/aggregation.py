@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..quantization import AnyUplink, Float32Uplink, Layout, Pace
 from .fixed_point import ExactSum, VectorSum
-from .order import Contribution, Upload
+from .order import Contribution
+from .upload import Upload
 
 State = dict[str, Any]  # numbers, text and arrays, so that it fits a checkpoint
 
@@ -23,9 +24,18 @@ class Aggregate:
 
 
 class Accumulator(Protocol):
+    @property
+    def streams(self) -> bool:
+        """Whether its memory stays flat as contributions come. Only then has it a `partial`."""
+        ...
+
     def accumulate(self, name: str, contribution: Contribution) -> None: ...
 
-    def merge(self, other: Self) -> None: ...
+    def partial(self) -> State:
+        """All that it has added up, as data that can go to another host."""
+        ...
+
+    def merge(self, partial: State) -> None: ...
 
     def report(self) -> Aggregate: ...
 
@@ -51,6 +61,8 @@ class WeightedMean:
 
 
 class _Totals:
+    streams = True
+
     def __init__(self, layout: Layout) -> None:
         self._sums = ExactSum()  # the weight comes first
         self._update = VectorSum(layout.size)
@@ -65,11 +77,15 @@ class _Totals:
             self._update.add(contribution.update, weight)
             self._state_update.add(contribution.state_update.astype(np.float64) * weight)
 
-    def merge(self, other: Self) -> None:
-        self._sums.merge(other._sums)
-        self._update.merge(other._update)
-        self._state_update.merge(other._state_update)
-        self._has_update |= other._has_update
+    def partial(self) -> State:
+        sums = {"sums": self._sums, "update": self._update, "state": self._state_update}
+        return {name: total.partial() for name, total in sums.items()} | {"has_update": self._has_update}
+
+    def merge(self, partial: State) -> None:
+        self._sums.merge(partial["sums"])
+        self._update.merge(partial["update"])
+        self._state_update.merge(partial["state"])
+        self._has_update |= partial["has_update"]
 
     def report(self) -> Aggregate:
         totals = self._sums.total()

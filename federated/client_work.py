@@ -105,4 +105,11 @@ class FeatureMoments(ClientWork, frozen=True, tag="moments"):
         return LocalResult(len(client.train), feature_moments(client.train, client.trainer.bundle.signature))
 
 
-AnyWork = LocalSgd | Evaluate | FeatureMoments
+class Keep(ClientWork, frozen=True, tag="keep"):
+    """Nothing but to hold the model for the device's application. It needs no data."""
+
+    def sums_size(self, bundle: Bundle) -> int:
+        return 0
+
+
+AnyWork = LocalSgd | Evaluate | FeatureMoments | Keep

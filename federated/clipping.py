@@ -7,13 +7,13 @@ round, so that updates are added as they arrive; only the first round holds them
 
 import statistics
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
 from ..quantization import Layout, Pace, length, steps
 from .aggregation import Accumulator, Aggregate, Aggregator, State
-from .order import Contribution, Upload
+from .order import Contribution
+from .upload import Upload
 
 Caps = tuple[float, float, float]  # of the weight, and of the pull on trainable weights and on state
 
@@ -42,6 +42,7 @@ class _Clipping:
         self._sizes: dict[str, tuple[float, float, float]] = {}  # each device's weight and two lengths
         self._held: dict[str, Contribution] = {}
         self._clipped: list[str] = []
+        self.streams = caps is not None and inner.streams
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
         assert contribution.update is not None and contribution.state_update is not None
@@ -55,11 +56,14 @@ class _Clipping:
         else:
             self._pass_on(name, contribution, self._caps)
 
-    def merge(self, other: Self) -> None:
-        self._inner.merge(other._inner)
-        self._sizes |= other._sizes
-        self._held |= other._held
-        self._clipped += other._clipped
+    def partial(self) -> State:
+        assert self.streams
+        return {"inner": self._inner.partial(), "sizes": self._sizes, "clipped": self._clipped}
+
+    def merge(self, partial: State) -> None:
+        self._inner.merge(partial["inner"])
+        self._sizes |= partial["sizes"]
+        self._clipped += partial["clipped"]
 
     def report(self) -> Aggregate:
         caps = self._caps_of_cohort()

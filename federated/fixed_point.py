@@ -1,4 +1,4 @@
-"""Streaming sums in integers, so that the order of arrival cannot change a single bit."""
+"""Streaming sums in whole numbers, so that neither the order of arrival nor sharding can change a bit."""
 
 import math
 
@@ -6,27 +6,29 @@ import numpy as np
 
 from ..quantization import Delta
 
-_KEPT_BITS = 40  # which leaves room in 64 bits for 2**23 terms
-_BIN_BITS = 8
+_KEPT_BITS = 33  # which leaves room in a float64's whole numbers for 2**20 terms
+_BIN_BITS = 4
 
 
 class VectorSum:
-    """For long vectors of any scale. Each term keeps at least 32 bits below its largest entry."""
+    """For long vectors of any scale. Each term is rounded to 2**-29 of its largest entry, or finer."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._bins: dict[int, np.ndarray] = {}  # by the exponent of their unit
 
     def add(self, delta: Delta, weight: float) -> None:
-        if not len(delta.values):
+        if not (peak := delta.peak):
             return
-        largest = weight * max(float(delta.values.max()), -float(delta.values.min()))
-        unit = -(-math.frexp(largest)[1] // _BIN_BITS) * _BIN_BITS - _KEPT_BITS
+        unit = -(-math.frexp(weight * peak)[1] // _BIN_BITS) * _BIN_BITS - _KEPT_BITS
         scaled = np.multiply(delta.values, math.ldexp(weight, -unit), dtype=np.float64)
-        self._bin(unit)[delta.indices] += scaled.astype(np.int64)
+        self._bin(unit)[delta.indices] += np.rint(scaled, out=scaled)
 
-    def merge(self, other: "VectorSum") -> None:
-        for unit, total in other._bins.items():
+    def partial(self) -> list[tuple[int, np.ndarray]]:
+        return list(self._bins.items())
+
+    def merge(self, partial: list[tuple[int, np.ndarray]]) -> None:
+        for unit, total in partial:
             self._bin(unit)[:] += total
 
     def total(self) -> np.ndarray:
@@ -37,7 +39,7 @@ class VectorSum:
 
     def _bin(self, unit: int) -> np.ndarray:
         if unit not in self._bins:
-            self._bins[unit] = np.zeros(self._size, np.int64)
+            self._bins[unit] = np.zeros(self._size)
         return self._bins[unit]
 
 
@@ -54,9 +56,12 @@ class ExactSum:
         ratios = map(float.as_integer_ratio, values.astype(np.float64).tolist())
         self._add([top << (self._SHIFT + 1 - bottom.bit_length()) for top, bottom in ratios])
 
-    def merge(self, other: "ExactSum") -> None:
-        if other._totals:
-            self._add(other._totals)
+    def partial(self) -> list[str]:
+        return list(map(hex, self._totals))
+
+    def merge(self, partial: list[str]) -> None:
+        if partial:
+            self._add([int(total, 16) for total in partial])
 
     def total(self) -> np.ndarray:
         bounded = (max(-self._LARGEST, min(total, self._LARGEST)) for total in self._totals)

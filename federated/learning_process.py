@@ -48,7 +48,8 @@ class LearningProcess:
 
     async def next(self, state: LearningState, setting: Setting) -> tuple[LearningState, dict[str, Any]]:
         """LearningState@SERVER -> (LearningState, measurements)@SERVER"""
-        results = federated_map(self.client_work, federated_broadcast(federated_value(state.model)))
+        sent = self.distributor.for_training(state.model, setting.pace(), setting.space)
+        results = federated_map(self.client_work, federated_broadcast(federated_value(sent)))
         aggregate = (await federated_aggregate(results, self.aggregator, state.aggregator)).value
         assert aggregate.update is not None
 

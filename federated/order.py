@@ -10,12 +10,11 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
-from ..quantization import AnyUplink, Delta, Layout, Trained, floats, length, steps
+from ..quantization import Delta, Layout, SubModel, Trained, cut, floats
 from .client_work import AnyWork, LocalResult
+from .upload import Upload
 
 MAX_EXAMPLES = 2**40
-
-_Code = Annotated[int, Meta(ge=-steps.LIMIT, le=steps.LIMIT)]
 
 
 @dataclass(frozen=True)
@@ -35,30 +34,19 @@ class _Result(msgspec.Struct, array_like=True):
     state_update: bytes = b""
 
 
+NO_RESULT = msgspec.msgpack.encode(_Result(0, b""))
+
+
 def layout_of(bundle: Bundle) -> Layout:
     shapes = tuple(tensor.shape for tensor in bundle.tensors if tensor.trainable)
     return Layout(shapes, bundle.size - bundle.trainable_size)
 
 
-class Upload(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """The device half of an aggregator."""
-
-    codec: AnyUplink
-    caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
-
-    def clipped(self, update: np.ndarray, examples: int) -> np.ndarray:
-        """Done before a remainder is added, so that one round that blows up is not carried into many."""
-        if self.caps is None:
-            return update
-        max_weight, max_pull = steps.sizes_of(np.array(self.caps)).tolist()
-        pull = min(examples, max_weight) * length(update)
-        return update * np.float32(max_pull / pull) if pull > max_pull else update
-
-
-class Order(msgspec.Struct, frozen=True, array_like=True):
+class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     work: AnyWork
     upload: Upload
     seed: Annotated[int, Meta(ge=0)]
+    sub_model: SubModel | None = None  # an update is to this part alone
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -70,6 +58,11 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
     def max_result_bytes(self, bundle: Bundle) -> int:
         return 8 * self.work.sums_size(bundle) + (8 * bundle.size if self.work.makes_update else 0) + 4096
 
+    def least_result_bytes(self, bundle: Bundle) -> int:
+        """Room for a result whose update says next to nothing."""
+        update_bytes = 4 * (bundle.size - bundle.trainable_size) + 3 * len(bundle.tensors) + 64
+        return 8 * self.work.sums_size(bundle) + (update_bytes if self.work.makes_update else 0) + 24
+
     def encode_result(
         self,
         result: LocalResult,
@@ -78,31 +71,24 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         rng: np.random.Generator,
         max_bytes: float = math.inf,
     ) -> tuple[bytes, np.ndarray | None]:
-        """The result's bytes, and the error to carry forward if the coordinator accepts them.
-
-        The codec is made coarser until they fit `max_bytes`, or it can be no coarser.
-        """
+        """The result's bytes, and the error to carry forward if the coordinator accepts them."""
         sums = result.sums.astype("<f8").tobytes()
         if result.update is None:
             return msgspec.msgpack.encode(_Result(result.examples, sums)), None
         update, state_update = np.split(result.update, [layout.size])
-        codec, update = self.upload.codec, self.upload.clipped(update, result.examples)
-        # A remainder that dwarfs the update is left from a round that blew up, and would drown many more.
-        if (
-            codec.carries_error
-            and carried is not None
-            and length(carried) <= codec.max_carried_ratio * length(update)
-        ):
-            update = update + carried
-        trained, state = Trained(update, result.gradient), state_update.astype("<f4").tobytes()
-        while True:
-            if codec.carries_error:
-                coded, remainder = codec.encode_leaving(trained, layout, rng)
-            else:
-                coded, remainder = codec.encode(trained, layout, rng), None
-            packed = msgspec.msgpack.encode(_Result(result.examples, sums, coded, state))
-            if len(packed) <= max_bytes or not (codec := codec.coarser(len(packed) / max(max_bytes, 1))):
-                return packed, remainder
+        state = state_update.astype("<f4").tobytes()
+        room = max_bytes - len(msgspec.msgpack.encode(_Result(result.examples, sums, b"", state))) - 3
+        trained = Trained(self.upload.clipped(update, result.examples), result.gradient)
+        if self.sub_model is None:
+            coded, remainder = self.upload.encode(trained, carried, layout, rng, room)
+        else:
+            part = cut(self.sub_model, layout)
+            whole = np.zeros_like(update) if carried is None else carried.copy()
+            gradient = result.gradient
+            trained = Trained(part.taken(trained.update), gradient and (lambda: gradient()[part.indices]))
+            coded, remainder = self.upload.encode(trained, whole[part.indices], part.layout, rng, room)
+            remainder = None if remainder is None else part.placed(remainder, whole)
+        return msgspec.msgpack.encode(_Result(result.examples, sums, coded, state)), remainder
 
     def decode_result(self, coded: bytes, bundle: Bundle, layout: Layout) -> Contribution:
         result = unpack(_RESULT, coded)
@@ -111,9 +97,12 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
             return Contribution(result.examples, sums)
         if not result.examples or not result.update:
             raise Refusal("its update is empty")
+        part = self.sub_model and cut(self.sub_model, layout)
         with np.errstate(over="ignore", invalid="ignore"):
-            update = self.upload.codec.decode(result.update, layout)
-        _finite(update.values)
+            update = self.upload.codec.decode(result.update, part.layout if part else layout)
+        if part:
+            update = Delta(part.indices[update.indices], update.values)
+        _finite(np.array(update.peak))
         state_update = _finite(floats(result.state_update, "<f4", layout.state_size))
         return Contribution(result.examples, sums, update, state_update)
 

@@ -16,9 +16,9 @@ from ..coordinator import Coordinator, OnRound, embedded_broker, lead
 from ..experiment import Summary, Task, TaskLike, load_task, prepare
 from ..foundation import FedlingError, did_you_mean
 from ..models.data import DataSource, Source, device_sources
-from ..protocol import Broker, MqttDriver, Topics
+from ..protocol import Broker, MqttDriver
 from .demo_tasks import DEMOS, write_demo_task
-from .simulation import check_data
+from .simulation import IN_MEMORY, check_data, virtual_devices
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ def run_locally(
     """As `simulate`, but over MQTT. Devices connect to `device_broker` where that is a proxy for `broker`."""
     task = load_task(task)
     sources = device_sources(task.data, task.training.seed)
+    virtual_devices(task, sources, IN_MEMORY, list(sources)[:1])  # refuses unknown profiles
     prepared = prepare(task)
 
     def drive(coordinator: Coordinator) -> None:
@@ -59,10 +60,10 @@ def run_locally(
             stack.enter_context(_device_processes(task, sources, device_broker or url, driver))
             driver.run()
 
-    topics = Broker.on_loopback(broker).topics if broker else Topics()
+    address = Broker.on_loopback(broker) if broker else IN_MEMORY
     fingerprint = check_data(prepared, sources)
     return lead(
-        prepared, Path(out), topics, drive, on_round, fleet_size=len(sources), data_fingerprint=fingerprint
+        prepared, Path(out), address, drive, on_round, fleet_size=len(sources), data_fingerprint=fingerprint
     )
 
 
@@ -72,7 +73,7 @@ def _device_processes(
 ) -> Iterator[None]:
     """Run the devices for the length of the block. If one of the processes fails, so does the block."""
     files = {name: source.path for name, source in sources.items() if isinstance(source, DataSource)}
-    agents = list(files)[:AGENTS]
+    agents = [] if task.simulation.is_modelled else list(files)[:AGENTS]
     virtual = [name for name in sources if name not in agents]
     swarms = min(os.cpu_count() or 1, MAX_SWARMS, len(virtual))
     failures: list[str] = []
@@ -107,7 +108,13 @@ def _device_processes(
                 options = {"data": files[name], "state": scratch / str(index), "broker": url, "name": name}
                 start(
                     "fedling.cli",
-                    ["device", "--once", "--with-parent", *(f"--{k}={v}" for k, v in options.items())],
+                    [
+                        "device",
+                        "--once",
+                        "--with-parent",
+                        "--require=nothing",
+                        *(f"--{k}={v}" for k, v in options.items()),
+                    ],
                 )
             for index in range(swarms):
                 order = msgspec.json.encode((task, virtual[index::swarms])) + b"\n"

@@ -20,7 +20,7 @@ def _main(broker_url: str) -> None:
     task, names = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[Task, list[str]])
     broker = Broker.on_loopback(broker_url)
     sources = device_sources(task.data, task.training.seed)
-    devices = virtual_devices({name: sources[name] for name in names}, broker.topics, once=True)
+    devices = virtual_devices(task, sources, broker, set(names), once=True)
     end_with_parent()
     MqttDriver(broker, devices).run()
 

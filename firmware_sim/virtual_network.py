@@ -5,7 +5,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ..protocol.node import Alarms, Connected, Done, Event, Job, Node, Publish, Received, Timer
+from ..protocol.node import Alarms, Connected, Disconnected, Done, Event, Job, Node, Publish, Received, Timer
+from ..protocol.topics import any_sender
 
 # What becomes of a message on its way to one node: a delay in seconds for each copy that arrives.
 Route = Callable[[Node, Publish, Node], Iterable[tuple[float, bytes]]]
@@ -17,14 +18,14 @@ class VirtualNetwork:
         self._route = route
         self._subscribers: dict[str, dict[Node, None]] = {}
         self._retained: dict[str, bytes] = {}
-        self._connected: set[Node] = set()
+        self._connected: dict[Node, None] = {}
         self._events: deque[tuple[Node, Event | Job]] = deque()
         self._delayed: dict[int, tuple[Node, Event]] = {}
         self._numbers = itertools.count()
         self._alarms = Alarms()
 
     def connect(self, node: Node) -> None:
-        self._connected.add(node)
+        self._connected[node] = None
         self._events.append((node, Connected()))
         for topic in node.address.subscriptions:
             self._subscribers.setdefault(topic, {})[node] = None
@@ -35,14 +36,31 @@ class VirtualNetwork:
         """The link breaks. The node goes on running."""
         if node.address.will:
             self.publish(node, node.address.will)
-        self._connected.discard(node)
+        self._connected.pop(node, None)
+        self.tell(node, Disconnected())
         for topic in node.address.subscriptions:
-            self._subscribers[topic].pop(node, None)
+            self._subscribers.get(topic, {}).pop(node, None)
 
     def kill(self, node: Node) -> None:
         self.disconnect(node)
         self._alarms.set(node, math.inf)
         self._events = deque(item for item in self._events if item[0] is not node)
+
+    def stop_broker(self) -> Callable[[], None]:
+        """All are cut off, with no wills, and retained messages are lost. Returns what starts it again."""
+        nodes, self._connected = self._connected, {}
+        self._subscribers, self._retained = {}, {}
+        for node in nodes:
+            self.tell(node, Disconnected())
+
+        def start() -> None:
+            for node in nodes:
+                self.connect(node)
+
+        return start
+
+    def tell(self, node: Node, event: Event) -> None:
+        self._events.append((node, event))
 
     def publish(self, sender: Node, message: Publish) -> None:
         if sender not in self._connected:
@@ -50,7 +68,7 @@ class VirtualNetwork:
         topic = message.topic
         if message.retain:
             self._retained[topic] = message.payload
-        wildcard = topic.rpartition("/")[0] + "/+"
+        wildcard = any_sender(topic)
         for node in (*self._subscribers.get(topic, ()), *self._subscribers.get(wildcard, ())):
             if self._route is None:
                 self._events.append((node, Received(topic, message.payload)))

@@ -4,7 +4,8 @@ from .atomic_file import write_atomically
 from .child_process import end_with_parent
 from .errors import FedlingError, Refusal, did_you_mean
 from .folder_lock import locked
-from .packing import StoredFormat, digest, unpack
+from .json_file import read_json, write_json
+from .packing import StoredFormat, digest, pack, unpack, unpack_arrays
 from .units import byte_size, duration
 
 __all__ = [
@@ -17,6 +18,10 @@ __all__ = [
     "duration",
     "end_with_parent",
     "locked",
+    "pack",
+    "read_json",
     "unpack",
+    "unpack_arrays",
     "write_atomically",
+    "write_json",
 ]

@@ -47,6 +47,17 @@ def _unpack_array(_code: int, content: memoryview) -> np.ndarray:
     return np.frombuffer(raw, dtype).reshape(shape)
 
 
+def pack(value: Any) -> bytes:
+    """MessagePack, with arrays."""
+    return msgspec.msgpack.encode(value, enc_hook=_pack_array)
+
+
+def unpack_arrays(schema: type[T], content: bytes) -> T:
+    """The inverse of `pack`."""
+    decoder = msgspec.msgpack.Decoder(schema, ext_hook=_unpack_array, dec_hook=lambda _type, value: value)
+    return unpack(decoder, content)
+
+
 @dataclass(frozen=True)
 class StoredFormat(Generic[T]):
     """A kind of file: a line with its name, version and CRC-32, then one value of type `schema`."""
@@ -56,7 +67,7 @@ class StoredFormat(Generic[T]):
     schema: type[T]
 
     def write(self, path: Path, value: T, *, private: bool = False, durable: bool = True) -> None:
-        body = msgspec.msgpack.encode(value, enc_hook=_pack_array)
+        body = pack(value)
         head = f"fedling {self.name} {self.version} {zlib.crc32(body):08x}\n".encode()
         write_atomically(path, head, body, private=private, durable=durable)
 
@@ -70,6 +81,4 @@ class StoredFormat(Generic[T]):
                 f"{path} has format version {int(found[1])}, and this Fedling reads version {self.version}. "
                 "Upgrade Fedling."
             )
-        return msgspec.msgpack.decode(
-            body, type=self.schema, ext_hook=_unpack_array, dec_hook=lambda _type, value: value
-        )
+        return unpack_arrays(self.schema, body)

@@ -1,10 +1,11 @@
 """Messages, topics, chunks, identities and the MQTT link. `docs/protocol.md` specifies the wire."""
 
-from .broker import Broker
-from .identity import Keys
+from .broker import Broker, Login
+from .identity import Identity
+from .keys import Keys
 from .mqtt_driver import MqttDriver
 from .node import Node
 from .topics import Topics
 from .traffic import Traffic
 
-__all__ = ["Broker", "Keys", "MqttDriver", "Node", "Topics", "Traffic"]
+__all__ = ["Broker", "Identity", "Keys", "Login", "MqttDriver", "Node", "Topics", "Traffic"]

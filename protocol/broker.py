@@ -1,50 +1,112 @@
-"""Where the broker is, and which topics on it are this fleet's."""
+"""Where the broker is, how to log in, and which topics on it are this fleet's."""
 
 import ipaddress
+import os
 import re
-from dataclasses import dataclass, field
+import ssl
+from typing import Annotated, Literal, cast
 from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
 
 from ..foundation import FedlingError
 from .topics import Topics
 
+Scheme = Literal["mqtt", "mqtts", "ws", "wss"]
+_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 
-@dataclass(frozen=True)
-class Broker:
-    host: str
-    port: int
-    topics: Topics = field(default_factory=Topics)
+
+class Login(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Certificates and keys are PEM text."""
+
+    certificate: str | None = None
+    private_key: str | None = None
+    username: str | None = None
+    password: str | None = None
+
+    def __repr__(self) -> str:
+        return "Login(...)"
+
+
+class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
+    host: Annotated[str, Meta(min_length=1)]
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    prefix: str = Topics().prefix
+    scheme: Scheme = "mqtt"
+    path: str = ""  # of a WebSocket
+    keepalive_s: Annotated[int, Meta(ge=1, le=65535)] = 120
+    authority: str | None = None  # the certificate that vouches for the broker. Without one, the system's do
+    login: Login = Login()
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        path = "" if self.topics == Topics() else f"/{self.topics.prefix}"
-        return f"mqtt://{host}:{self.port}{path}"
+        path = self.path or ("" if self.topics == Topics() else f"/{self.prefix}")
+        return f"{self.scheme}://{host}:{self.port}{path}"
+
+    @property
+    def topics(self) -> Topics:
+        return Topics(self.prefix)
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.scheme in ("mqtts", "wss")
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            if self.authority:
+                context.load_verify_locations(cadata=self.authority)
+            else:
+                context.load_default_certs()
+            if self.login.certificate:
+                # ssl reads keys only from files, and this one is never on a disk.
+                with os.fdopen(os.memfd_create("login"), "w") as file:
+                    print(self.login.certificate, self.login.private_key, sep="\n", file=file, flush=True)
+                    context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+        except (ssl.SSLError, TypeError):
+            raise FedlingError(
+                f"The certificates for {self} are unusable. They must be PEM text, and a key must match its "
+                "certificate and have no passphrase."
+            ) from None
+        return context
 
     @classmethod
-    def on_loopback(cls, url: str) -> "Broker":
-        """Parse `mqtt://HOST:PORT/PREFIX`. Nodes that are not enrolled trust their peers, so stay local."""
+    def parse(cls, url: str, prefix: str | None = None) -> "Broker":
+        """`SCHEME://HOST:PORT/PATH`. The path is a WebSocket's, or else the topics' prefix."""
         try:
-            parts = urlsplit(url)
-            port = parts.port or 1883
-        except ValueError:
+            parts = urlsplit(url.strip())
+            port = parts.port or _PORTS[parts.scheme]
+        except (ValueError, KeyError):
             parts = port = None
-        if parts is None or port is None or parts.scheme != "mqtt" or not parts.hostname or parts.username:
+        if parts is None or port is None or not re.fullmatch(r"[\w.:-]+", parts.hostname or "", re.ASCII):
             raise FedlingError("That is no broker address. Write it as mqtt://127.0.0.1:1883.")
-        if not _is_loopback(parts.hostname):
-            raise FedlingError(
-                f"The broker {parts.hostname} is not on this machine. Without enrolled identities anyone "
-                "who reaches a broker can join or lead its fleet, so only loopback addresses are accepted."
-            )
-        prefix = parts.path.strip("/") or Topics().prefix
+        if parts.username is not None:
+            raise FedlingError("A broker's address may not hold a login, which logs would show.")
+        websocket = parts.scheme.startswith("ws")
+        prefix = prefix or (not websocket and parts.path.strip("/")) or Topics().prefix
         if not re.fullmatch(r"[\w.-]+(/[\w.-]+)*", prefix, re.ASCII):
             raise FedlingError(
                 f"The topic prefix {prefix!r} may hold letters, digits, '_', '.', '-' and '/'."
             )
-        return cls(parts.hostname, port, Topics(prefix))
+        path = (parts.path or "/mqtt") if websocket else ""
+        return cls(str(parts.hostname), port, prefix, cast(Scheme, parts.scheme), path)
 
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    @classmethod
+    def on_loopback(cls, url: str) -> "Broker":
+        """For nodes that are not enrolled. They trust their peers, so they stay on this machine."""
+        broker = cls.parse(url)
+        if not broker.is_local:
+            raise FedlingError(
+                f"The broker {broker.host} is not on this machine. Without enrolled identities anyone "
+                "who reaches a broker can join or lead its fleet, so only loopback addresses are accepted. "
+                "`fedling fleet init` sets up a real fleet."
+            )
+        return broker

@@ -9,7 +9,7 @@ from .node import Alarms
 FIRST_NUDGE_S = 5.0
 ABSENCE_GRACE_S = 5.0
 MAX_INVITATIONS = 8
-MAX_UNANSWERED_NUDGES = 3  # a node that is busy still answers them, so after these it counts as gone
+MAX_UNANSWERED_NUDGES = 4  # a node that is busy still answers them, so after these it counts as gone
 
 
 class Exchange:

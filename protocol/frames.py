@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from ..foundation import Refusal, unpack
-from .identity import Keys, seal, verify
+from .keys import Keys, seal, verify
 from .messages import Announce, Message
 
 VERSION = 1
@@ -78,6 +78,10 @@ def signed_frame(keys: Keys, context: bytes, message: Message, parts: Sequence[P
 
 def chunk_frame(content: bytes | memoryview) -> bytes:
     return _CHUNK + content
+
+
+def is_chunk(frame: bytes) -> bool:
+    return frame.startswith(_CHUNK)
 
 
 def want_frame(hashes: Sequence[bytes]) -> bytes:

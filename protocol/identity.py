@@ -1,77 +1,82 @@
-"""A node's keys: Ed25519 to sign, and HPKE (RFC 9180) to seal a payload for one recipient."""
+"""Who a node is: its keys, the fleet's signature on them, and the file that holds both."""
 
 import os
-from functools import cached_property
+import stat
 from pathlib import Path
 
 import msgspec
-from cryptography.exceptions import InvalidSignature, InvalidTag
-from cryptography.hazmat.primitives import hpke
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from ..foundation import Refusal, StoredFormat
-from .messages import Key
+from ..foundation import FedlingError, Refusal, read_json, write_json
+from .broker import Broker
+from .keys import Keys, verify
+from .messages import Card, Key
 
-_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
+# No device's name begins with this mark.
+STAFF_MARK = "@"
+COORDINATOR = "@coordinator"
+OPERATOR = "@operator"
+MAX_WORKERS = 64
 
 
-class Keys(msgspec.Struct, frozen=True, dict=True):
-    signing_secret: Key
-    sealing_secret: Key
+def worker_name(number: int) -> str:
+    return f"@worker-{number}"
 
-    def __repr__(self) -> str:
-        return f"Keys(public={self.verifying_key.hex()})"
 
-    @classmethod
-    def generate(cls) -> "Keys":
-        return cls(os.urandom(32), os.urandom(32))
+WORKERS = frozenset(worker_name(number) for number in range(1, MAX_WORKERS + 1))
 
-    @classmethod
-    def kept_in(cls, path: Path) -> "Keys":
-        """The keys in `path`, made on first use."""
-        if not path.exists():
-            _FILE.write(path, cls.generate(), private=True)
-        return _FILE.read(path)
 
-    @cached_property
-    def _signer(self) -> Ed25519PrivateKey:
-        return Ed25519PrivateKey.from_private_bytes(self.signing_secret)
+def _card_content(name: str, verifying_key: bytes, sealing_key: bytes, serial: int) -> bytes:
+    return msgspec.msgpack.encode(("fedling card", name, verifying_key, sealing_key, serial))
 
-    @cached_property
-    def _opener(self) -> X25519PrivateKey:
-        return X25519PrivateKey.from_private_bytes(self.sealing_secret)
 
-    @cached_property
-    def verifying_key(self) -> bytes:
-        return self._signer.public_key().public_bytes_raw()
+def issue_card(issuer: Keys, name: str, keys: Keys, serial: int = 0) -> Card:
+    content = _card_content(name, keys.verifying_key, keys.sealing_key, serial)
+    return Card(keys.sealing_key, serial, issuer.sign(content))
 
-    @cached_property
-    def sealing_key(self) -> bytes:
-        return self._opener.public_key().public_bytes_raw()
 
-    def sign(self, content: bytes) -> bytes:
-        return self._signer.sign(content)
+class Identity(msgspec.Struct, frozen=True):
+    name: str
+    keys: Keys
+    broker: Broker
+    fleet_key: Key | None = None  # verifies cards. Without it, any peer is believed
+    card: Card | None = None
 
-    def unseal(self, sealed: bytes, context: bytes) -> bytes:
+    def check(self, name: str, verifying_key: bytes, card: Card | None) -> None:
+        """Refuse a peer's key unless this fleet enrolled it under that name."""
+        if self.fleet_key is None:
+            return
         try:
-            return _SUITE.decrypt(sealed, self._opener, context)
-        except (InvalidTag, ValueError):
-            raise Refusal("its payload was not sealed for this exchange") from None
+            if card is None:
+                raise Refusal
+            verify(
+                self.fleet_key,
+                card.signature,
+                _card_content(name, verifying_key, card.sealing_key, card.serial),
+            )
+        except Refusal:
+            raise Refusal(f"this fleet has not enrolled its key as {name!r}") from None
+
+    def save(self, path: Path) -> None:
+        write_json(path, "identity", 1, self, private=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Identity":
+        path = Path(path)
+        identity = read_json(path, "identity", 1, cls)
+        try:
+            if identity.fleet_key is None:
+                raise Refusal
+            identity.check(identity.name, identity.keys.verifying_key, identity.card)
+        except Refusal:
+            raise FedlingError(f"{path} was altered: its fleet did not sign this name and key.") from None
+        _make_private(path)
+        return identity
 
 
-_FILE = StoredFormat("keys", 1, Keys)
-
-
-def verify(verifying_key: bytes, signature: bytes, content: bytes) -> None:
-    try:
-        Ed25519PublicKey.from_public_bytes(verifying_key).verify(signature, content)
-    except InvalidSignature:
-        raise Refusal("its signature is wrong") from None
-
-
-def seal(content: bytes, sealing_key: bytes, context: bytes) -> bytes:
-    try:
-        return _SUITE.encrypt(content, X25519PublicKey.from_public_bytes(sealing_key), context)
-    except ValueError:
-        raise Refusal("the recipient's sealing key is unusable") from None
+def _make_private(path: Path) -> None:
+    """Copying a file often opens it to all users."""
+    if path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH | stat.S_IRGRP | stat.S_IWGRP):
+        try:
+            path.chmod(0o600)
+        except OSError:
+            raise FedlingError(f"Other users can read the keys in {path}. Run: chmod 600 {path}") from None

@@ -11,11 +11,20 @@ Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Nonce = Annotated[bytes, Meta(min_length=8, max_length=8)]
 Digest = Annotated[bytes, Meta(max_length=8)]  # empty for "none"
 Count = Annotated[int, Meta(ge=0, lt=2**48)]
+Spread = Annotated[int, Meta(ge=0, le=600_000)]  # devices answer at a random time within it
 Reason = Annotated[str, Meta(max_length=MAX_REASON_CHARACTERS)]
 
 
-class _Message(msgspec.Struct, frozen=True, array_like=True):
+class _Message(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     pass
+
+
+class Card(_Message, frozen=True):
+    """The enrolment key's signature on a name and its keys."""
+
+    sealing_key: Key
+    serial: Count  # rises with each renewal of the name
+    signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
 
 
 class Announce(_Message, frozen=True, tag=0):
@@ -26,21 +35,31 @@ class Announce(_Message, frozen=True, tag=0):
     verifying_key: Key
     sealing_key: Key
     uptime_ms: Count
-    spread_ms: Annotated[int, Meta(ge=0, le=600_000)]  # devices answer at a random time within this
+    spread_ms: Spread
     finished: bool
+    card: Card | None = None
 
 
-class Status(_Message, frozen=True, tag=1):
-    """Device to coordinator: on connecting, when nudged, and as a heartbeat."""
+class Standing(_Message, frozen=True):
+    """What a node holds and is doing."""
 
-    verifying_key: Key
-    session: Nonce  # new for every process and epoch; every later signature covers it
-    counter: Count
-    connections: Count
     assets: Annotated[tuple[Digest, ...], Meta(max_length=8)]
     model: Digest
     exchange: Count  # the one that it is working on or has answered, else 0
+    answered: bool = False
+    paused: bool = False  # its policy allows no work now
+
+
+class Status(_Message, frozen=True, tag=1):
+    """Device to coordinator: on connecting, when nudged, when paused or resumed, and as a heartbeat."""
+
+    verifying_key: Key
+    session: Nonce  # new for every process and epoch; every signature of the coordinator covers it
+    counter: Count
+    connections: Count
+    standing: Standing
     asked: bool  # it answers a nudge or an invitation that it could not use, and needs no welcome
+    card: Card | None = None  # until the coordinator has answered
 
 
 class Welcome(_Message, frozen=True, tag=2):
@@ -58,6 +77,8 @@ class Invite(_Message, frozen=True, tag=3):
     model: Digest  # the result, assets included
     accepted_round: Count  # the last round whose model includes an update of this device
     order: bytes
+    allowance_bytes: Count | None = None  # the most that the device may send for this exchange
+    via: tuple[Reason, Key] | None = None  # the worker that takes the answer, and its sealing key
 
 
 class Reply(_Message, frozen=True, tag=4):
@@ -69,12 +90,15 @@ class Reply(_Message, frozen=True, tag=4):
 class Decline(_Message, frozen=True, tag=5):
     exchange: Count
     reason: Reason
+    standing: Standing
 
 
 class Nudge(_Message, frozen=True, tag=6):
-    """Coordinator to device: repeat your answer to this exchange, or send your status."""
+    """Coordinator to device: send your status or, if it is short or `repeat` is set, your answer again."""
 
     exchange: Count
+    repeat: bool = False
+    direct: bool = False  # answer the coordinator, not the worker
 
 
 class Dismiss(_Message, frozen=True, tag=7):
@@ -83,4 +107,48 @@ class Dismiss(_Message, frozen=True, tag=7):
     reason: Reason
 
 
-Message = Announce | Status | Welcome | Invite | Reply | Decline | Nudge | Dismiss
+class Assign(_Message, frozen=True, tag=8):
+    """Coordinator to worker: add up these devices' answers. Its parts are the shard and the bundle."""
+
+    exchange: Count
+
+
+class Partial(_Message, frozen=True, tag=9):
+    """Worker to coordinator. Its one part is the sealed sum of the answers since the last."""
+
+    exchange: Count
+    number: Count
+
+
+class Merged(_Message, frozen=True, tag=10):
+    """Coordinator to worker: that partial sum arrived."""
+
+    exchange: Count
+    number: Count
+
+
+class RollCall(_Message, frozen=True, tag=11):
+    """Operator to all: report."""
+
+    verifying_key: Key
+    card: Card
+    nonce: Nonce
+    spread_ms: Spread
+
+
+class Report(_Message, frozen=True, tag=12):
+    """Device to operator."""
+
+    verifying_key: Key
+    card: Card
+    hardware: Reason
+    version: Reason
+    activity: Reason
+    up_bytes: Count  # since its process started
+    down_bytes: Count
+    last_error: Reason
+
+
+Message = (
+    Announce | Status | Welcome | Invite | Reply | Decline | Nudge | Dismiss | Assign | Partial | Merged
+) | (RollCall | Report)

@@ -8,11 +8,13 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 import queue
 import random
 import resource
 import selectors
 import socket
+import ssl
 import threading
 import time
 from collections import deque
@@ -24,45 +26,57 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from ..foundation import FedlingError
 from .broker import Broker
-from .node import Alarms, Connected, Done, Event, Job, Node, Received, Timer
+from .node import Alarms, Connected, Disconnected, Done, Event, Job, Node, Received, Timer
 
 log = logging.getLogger(__name__)
 
-KEEPALIVE_S = 120
 HANDSHAKE_S = 10.0
+LATER_HANDSHAKE_S = 40.0  # once the address is known to be right, a slow link is waited for
 FIRST_BACKOFF_S = 0.25
 LAST_BACKOFF_S = 30.0
 FLUSH_S = 5.0
+STEADY_S = 5.0  # a connection that is lost sooner does not reset the backoff
+
+_CLOSED = "the connection was closed"
+_CLOSED_ON_LOGIN = (
+    "it closed the connection, as it does when a certificate is revoked, expired or another fleet's"
+)
 
 
 class _Link:
     """One node's connection. Each attempt gets a new paho client, so nothing stale is ever resent."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, broker: Broker) -> None:
+        self.node, self.broker = node, broker
+        self.tls = broker.tls_context() if broker.uses_tls else None
+        self.ready_since_s = math.inf
         self.client: paho.Client | None = None
         self.socket: Any = None
         self.ready = False
         self.ever_ready = False
         self.unacknowledged = 0
         self.failures = 0
+        self.trouble = ""
 
 
 class MqttDriver:
     def __init__(
         self,
-        broker: Broker,
+        broker: Broker | Sequence[Broker],
         nodes: Sequence[Node],
         *,
         patience_s: float = 5.0,
-        keepalive_s: int = KEEPALIVE_S,
+        job_niceness: int = 0,
     ) -> None:
-        """`patience_s` bounds the wait for a first connection. One that was made is retried for ever."""
-        self._broker = broker
-        self._links = [_Link(node) for node in nodes]
+        """`patience_s` bounds the wait for a first connection. One that was made is retried for ever.
+
+        Nodes with logins of their own each have their own `broker`.
+        """
+        brokers = [broker] * len(nodes) if isinstance(broker, Broker) else broker
+        self._links = [_Link(*pair) for pair in zip(nodes, brokers, strict=True)]
         self._running = {link for link in self._links if not link.node.finished}
         self._patience_s = patience_s
-        self._keepalive_s = keepalive_s
+        self._job_niceness = job_niceness
         self._events: deque[tuple[_Link, Event]] = deque()
         self._jobs: queue.SimpleQueue[tuple[_Link, Job] | None] = queue.SimpleQueue()
         self._job_error: BaseException | None = None
@@ -77,9 +91,14 @@ class MqttDriver:
         self._stopped = True
         self._ring()
 
+    def tell(self, event: Event) -> None:
+        """Give every node an event, from any thread."""
+        self._events.extend([(link, event) for link in self._links])
+        self._ring()
+
     def run(self) -> None:
         """Drive the nodes until all have finished. An exception in a node or a job ends it too."""
-        _allow_open_files(len(self._links) + 256)
+        allow_open_files(len(self._links) + 256)
         self._started_s = time.monotonic()
         self._selector.register(self._bell, selectors.EVENT_READ)
         worker = threading.Thread(target=self._work, name="fedling-jobs", daemon=True)
@@ -133,6 +152,7 @@ class MqttDriver:
             self._running.discard(link)
 
     def _work(self) -> None:
+        os.nice(self._job_niceness)  # on Linux, of this thread alone
         while (item := self._jobs.get()) and not self._stopped:
             link, job = item
             try:
@@ -152,10 +172,13 @@ class MqttDriver:
             return
         if ready & selectors.EVENT_READ:
             client.loop_read()
+            # TLS hands over whole records, so the rest of one is no longer on the socket.
+            while link.tls and link.socket is not None and link.socket.pending():
+                client.loop_read()
         if client.want_write():
             client.loop_write()
-        if client.socket() is None:
-            self._lose(link, "the connection was closed")
+        if client.socket() is None or link.socket is None:
+            self._lose(link, _CLOSED if link.ready or not link.tls else _CLOSED_ON_LOGIN)
             return
         wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if client.want_write() else 0)
         self._selector.modify(link.socket, wanted, link)
@@ -166,29 +189,41 @@ class MqttDriver:
         elif not link.ready:
             self._lose(link, "it does not answer as an MQTT broker")
         else:
-            self._upkeep.set(link, time.monotonic() + self._keepalive_s / 4)
+            self._upkeep.set(link, time.monotonic() + link.broker.keepalive_s / 4)
             link.client.loop_misc()
             self._pump(link, 0)
 
     def _connect(self, link: _Link) -> None:
-        address = link.node.address
-        client = paho.Client(CallbackAPIVersion.VERSION2, address.client_id, userdata=link)
+        address, broker = link.node.address, link.broker
+        transport = "websockets" if broker.path else "tcp"
+        client = paho.Client(
+            CallbackAPIVersion.VERSION2, address.client_id, userdata=link, transport=transport
+        )
         client.max_inflight_messages = 0
+        client.connect_timeout = LATER_HANDSHAKE_S if link.ever_ready else HANDSHAKE_S
+        client.ws_set_options(broker.path)
+        client.username_pw_set(broker.login.username, broker.login.password)
+        if link.tls:
+            client.tls_set_context(link.tls)
         if address.will:
             client.will_set(address.will.topic, address.will.payload, qos=1)
         client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
         client.on_message, client.on_publish = self._on_message, self._on_publish
         client.on_socket_close = lambda _client, _link, _socket: self._unwatch(link)
         try:
-            client.connect(self._broker.host, self._broker.port, self._keepalive_s)
+            client.connect(broker.host, broker.port, broker.keepalive_s)
+        except ssl.SSLCertVerificationError as error:
+            self._lose(link, f"its certificate is not accepted ({error.verify_message.rstrip('.')})")
+            return
         except OSError as error:
             self._lose(link, error.strerror or str(error))
             return
         link.client, link.socket = client, client.socket()
         if link.socket is not None:
-            link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with socket.socket(fileno=os.dup(link.socket.fileno())) as tcp:  # beneath any TLS or WebSocket
+                tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._selector.register(link.socket, selectors.EVENT_READ, link)
-        self._upkeep.set(link, time.monotonic() + HANDSHAKE_S)
+        self._upkeep.set(link, time.monotonic() + client.connect_timeout)
         self._pump(link, 0)
 
     def _unwatch(self, link: _Link) -> None:
@@ -205,12 +240,18 @@ class MqttDriver:
         link.client, link.ready, link.unacknowledged = None, False, 0
 
     def _lose(self, link: _Link, why: str) -> None:
+        if link.ready:
+            self._events.append((link, Disconnected()))
         self._close(link)
         now_s = time.monotonic()
         if not link.ever_ready and now_s - self._started_s >= self._patience_s:
-            raise FedlingError(f"Cannot reach the broker at {self._broker}: {why}. Is it running there?")
-        if link.failures == 0 and link is self._links[0]:
-            log.warning("No connection to %s (%s). Trying again.", self._broker, why)
+            raise FedlingError(f"Cannot reach the broker at {link.broker}: {why}.")
+        if now_s - link.ready_since_s >= STEADY_S:
+            link.failures = 0
+        link.ready_since_s = math.inf
+        if why != link.trouble and link is self._links[0]:
+            log.warning("No connection to %s (%s). Trying again.", link.broker, why)
+        link.trouble = why
         backoff_s = min(
             FIRST_BACKOFF_S * 2 ** min(link.failures, 16), LAST_BACKOFF_S if link.ever_ready else 2
         )
@@ -223,19 +264,19 @@ class MqttDriver:
         if not reason.is_failure:
             client.subscribe([(topic, 1) for topic in link.node.address.subscriptions])
         elif not link.ever_ready:
-            raise FedlingError(f"The broker at {self._broker} refused the connection: {reason}.")
+            raise FedlingError(f"The broker at {link.broker} refused the connection: {reason}.")
 
     def _on_subscribe(
         self, _client: paho.Client, link: _Link, _id: int, reasons: Any, _properties: Any
     ) -> None:
         if any(reason.is_failure for reason in reasons):
             topics = " and ".join(link.node.address.subscriptions)
-            raise FedlingError(f"The broker at {self._broker} refused a subscription to {topics}.")
+            raise FedlingError(f"The broker at {link.broker} refused a subscription to {topics}.")
         if link.ever_ready and link is self._links[0]:
-            log.info("Connected to %s again.", self._broker)
+            log.info("Connected to %s again.", link.broker)
         link.ready = link.ever_ready = True
-        link.failures = 0
-        self._upkeep.set(link, time.monotonic() + self._keepalive_s / 4)
+        link.ready_since_s, link.trouble = time.monotonic(), ""
+        self._upkeep.set(link, link.ready_since_s + link.broker.keepalive_s / 4)
         self._events.append((link, Connected()))
 
     def _on_message(self, _client: paho.Client, link: _Link, message: paho.MQTTMessage) -> None:
@@ -245,7 +286,7 @@ class MqttDriver:
         link.unacknowledged -= 1
 
 
-def _allow_open_files(needed: int) -> None:
+def allow_open_files(needed: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < needed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

@@ -14,6 +14,11 @@ class Connected:
 
 
 @dataclass(frozen=True, slots=True)
+class Disconnected:
+    """The connection is lost. The driver is making another."""
+
+
+@dataclass(frozen=True, slots=True)
 class Received:
     topic: str
     payload: bytes
@@ -33,6 +38,13 @@ class Done:
 
 
 @dataclass(frozen=True, slots=True)
+class Paused:
+    """Why the device's policy allows no work now, or None once it does again."""
+
+    reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Publish:
     topic: str
     payload: bytes
@@ -46,7 +58,7 @@ class Job:
     run: Callable[[], Any]
 
 
-Event = Connected | Received | Timer | Done
+Event = Connected | Disconnected | Received | Timer | Done | Paused
 Action = Publish | Job
 
 

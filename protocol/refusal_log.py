@@ -11,13 +11,15 @@ class RefusalLog:
         self._log = log
         self._minute_began_s = -math.inf
         self._lines = 0
+        self.latest = ""
 
     def note(self, what: str, why: object, now_s: float) -> None:
+        self.latest = f"Refused {what}: {printable(str(why)).rstrip('.')}."
         if now_s - self._minute_began_s >= 60:
             self._minute_began_s, self._lines = now_s, 0
         self._lines += 1
         if self._lines <= LINES_A_MINUTE:
-            self._log.warning("Refused %s: %s.", what, printable(str(why)).rstrip("."))
+            self._log.warning("%s", self.latest)
         elif self._lines == LINES_A_MINUTE + 1:
             self._log.warning("Further refusals in this minute are not logged.")
 

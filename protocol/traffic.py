@@ -1,10 +1,14 @@
 """The sizes of whole MQTT 3.1.1 packets at QoS 1, as they cross a device's link."""
 
+import math
+
 import msgspec
 
 from .node import Address
 
 _ACK_BYTES = 4  # PUBACK and CONNACK
+_MOST_HEADER_BYTES = 130  # a frame's signature and message, or those of a reply and its sealing
+_CHUNKING_SHARE = 0.02
 
 
 def _packet_bytes(body_bytes: int) -> int:
@@ -18,6 +22,21 @@ def _text_bytes(text: str) -> int:
 
 def publish_bytes(topic: str, payload_bytes: int) -> int:
     return _packet_bytes(_text_bytes(topic) + 2 + payload_bytes)
+
+
+def exchange_bytes(topic: str, payload_bytes: int) -> int:
+    """A publish and its acknowledgement."""
+    return publish_bytes(topic, payload_bytes) + _ACK_BYTES
+
+
+def most_bytes(topic: str, parts_bytes: int) -> int:
+    """An upper bound on one side's traffic for a signed message with parts, however they are chunked."""
+    return exchange_bytes(topic, _MOST_HEADER_BYTES + parts_bytes) + math.ceil(_CHUNKING_SHARE * parts_bytes)
+
+
+def room_for_parts(topic: str, allowed_bytes: float) -> float:
+    """The inverse of `most_bytes`."""
+    return (allowed_bytes - most_bytes(topic, 0) - 4) / (1 + _CHUNKING_SHARE)
 
 
 class Traffic(msgspec.Struct):

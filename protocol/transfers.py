@@ -16,11 +16,13 @@ from .frames import CHUNK_BYTES, Part
 from .messages import Message
 from .node import Alarms
 
+FIRST_WINDOW_CHUNKS = 2
 WINDOW_CHUNKS = 8
+WINDOW_S = 4.0  # what is in flight takes about this long, so that other messages do not wait behind it
 # With the window, this keeps what is in flight to one node under Mosquitto's queue of 1,000 messages.
 MAX_ACTIVE_TRANSFERS = 64
-FIRST_RETRY_S = 10.0
-LAST_RETRY_S = 80.0
+FIRST_RETRY_S = 40.0  # a chunk takes 13 s on NB-IoT, and longer when packets are lost
+LAST_RETRY_S = 160.0
 
 Frames = list[tuple[str, bytes]]  # peer and frame
 
@@ -39,6 +41,8 @@ class _Incoming:
     missing: dict[bytes, None]  # an ordered set
     wanted: set[bytes] = field(default_factory=set)
     retry_s: float = FIRST_RETRY_S
+    window: int = FIRST_WINDOW_CHUNKS
+    progress_s: float = 0.0  # when a chunk last came, or pulling began
 
     def delivery(self) -> Delivery:
         parts = (p if isinstance(p, bytes) else b"".join(self.chunks[h] for h in p) for p in self.parts)
@@ -120,7 +124,9 @@ class Transfers:
         incoming.chunks[digest] = chunk.content
         del incoming.missing[digest]
         incoming.wanted.discard(digest)
-        incoming.retry_s = FIRST_RETRY_S
+        gap_s, incoming.progress_s = now_s - incoming.progress_s, now_s
+        incoming.retry_s = min(max(FIRST_RETRY_S, 3 * gap_s), LAST_RETRY_S)
+        incoming.window = max(1, min(incoming.window + 2, WINDOW_CHUNKS, int(WINDOW_S / max(gap_s, 1e-3))))
         if incoming.missing:
             self._pull(peer, incoming, now_s)
             return None
@@ -135,6 +141,7 @@ class Transfers:
         """Ask again for what is outstanding, as after a reconnection."""
         if incoming := self._active.get(peer):
             incoming.wanted.clear()
+            incoming.progress_s = now_s
             self._pull(peer, incoming, now_s)
 
     def tick(self, now_s: float) -> None:
@@ -142,6 +149,7 @@ class Transfers:
             incoming = self._active.pop(peer)
             incoming.retry_s = min(2 * incoming.retry_s, LAST_RETRY_S)
             incoming.wanted.clear()
+            incoming.window = 1
             self._queued[peer] = incoming  # at the back, so that a stalled peer cannot hold a place
             self._admit(now_s)
 
@@ -156,18 +164,20 @@ class Transfers:
 
     def clear(self) -> None:
         self._offers, self._active, self._queued, self._alarms = {}, {}, {}, Alarms()
+        self._outbox = []
 
     def _admit(self, now_s: float) -> None:
         while self._queued and len(self._active) < MAX_ACTIVE_TRANSFERS:
             peer = next(iter(self._queued))
             self._active[peer] = self._queued.pop(peer)
+            self._active[peer].progress_s = now_s
             self._pull(peer, self._active[peer], now_s)
 
     def _pull(self, peer: str, incoming: _Incoming, now_s: float) -> None:
         self._alarms.set(peer, now_s + incoming.retry_s)
-        if len(incoming.wanted) > WINDOW_CHUNKS // 2:
+        if len(incoming.wanted) > incoming.window // 2:
             return
-        window = itertools.islice(incoming.missing, WINDOW_CHUNKS)
+        window = itertools.islice(incoming.missing, incoming.window)
         if fresh := [digest for digest in window if digest not in incoming.wanted]:
             incoming.wanted.update(fresh)
             self._outbox.append((peer, frames.want_frame(fresh)))

@@ -3,11 +3,12 @@
 from . import steps
 from .codecs import AnyUplink
 from .downlink import Downlink, Pace, Progress
+from .dropout import SubModel, cut
 from .grid import Space
 from .importance import IMPORTANCE
 from .layout import Delta, Layout, length
 from .origin import decode_origin
-from .patch_history import PatchHistory
+from .patch_history import Patch, PatchHistory
 from .presets import PRESETS, Compression, auto
 from .published_model import Model, apply_patch
 from .uplink import Float32Uplink, Trained, Uplink, floats
@@ -23,13 +24,16 @@ __all__ = [
     "Layout",
     "Model",
     "Pace",
+    "Patch",
     "PatchHistory",
     "Progress",
     "Space",
+    "SubModel",
     "Trained",
     "Uplink",
     "apply_patch",
     "auto",
+    "cut",
     "decode_origin",
     "floats",
     "length",

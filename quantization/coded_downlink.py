@@ -7,6 +7,8 @@ import numpy as np
 from .codecs import AnyUplink
 from .downlink import Downlink, Memory, Progress
 from .grid import Space
+from .layout import Layout
+from .origin import encode_origin
 from .published_model import Model, Trail, with_updates
 from .uplink import Trained
 
@@ -17,9 +19,16 @@ class CodedDownlink(Downlink):
 
     codec: AnyUplink
 
+    def origin(
+        self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
+    ) -> tuple[bytes, np.ndarray]:
+        encode = encode_origin if self.codec.carries_error else super().origin
+        return encode(weights, layout, fresh, seed)
+
     def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
         if self.codec.carries_error:
-            return {}, Model(weights, trail=Trail(self.codec, (), cumulative=True))
+            start = np.append(space.origin, weights[space.layout.size :])
+            return {}, Model(start, trail=Trail(self.codec, (), cumulative=True))
         return {}, self._towards(weights, None, space, 0)
 
     def publish(

@@ -54,3 +54,7 @@ class Downlink:
         self, memory: Memory, previous: Model, progress: Progress, space: Space
     ) -> tuple[Memory, Model]:
         return self.first(progress.weights, space)
+
+    def for_training(self, model: Model, pace: Pace, space: Space) -> Model:
+        """What this round's devices get of the published model."""
+        return model

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from . import steps
+from .dropout import SubModel, cut
 from .layout import Layout, Matrix
 from .low_rank import Terms
 from .rounding import MAX_LEVEL
@@ -19,11 +20,12 @@ class Grid(msgspec.Struct, frozen=True):
 
     codes: np.ndarray
     levels: np.ndarray
+    sub_model: SubModel | None = None  # all other levels are zero
 
     @classmethod
-    def compact(cls, codes: np.ndarray, levels: np.ndarray) -> "Grid":
+    def compact(cls, codes: np.ndarray, levels: np.ndarray, sub_model: SubModel | None = None) -> "Grid":
         largest = max(int(levels.max()), -int(levels.min()))
-        return cls(codes, levels.astype(np.min_scalar_type(-largest - 1)))
+        return cls(codes, levels.astype(np.min_scalar_type(-largest - 1)), sub_model)
 
     def rescaled(self, codes: np.ndarray, parts: Layout) -> np.ndarray:
         """New int32 levels: those nearest to these on a grid with other steps, ties towards zero."""
@@ -93,7 +95,7 @@ class Space:
         offsets = self.layout.blocks.scale(levels[: self.layout.size].astype(np.float32), sizes)
         for factors in self.factors:
             terms = factors.terms(codes, levels, self.parts)
-            if (used := terms.left.any(axis=1)).any():
+            if len(used := np.flatnonzero(terms.left.any(axis=1))):
                 product = terms.only(used).product(np.float64).astype(np.float32)
                 product *= sizes[factors.left_part]
                 factors.matrix.of(offsets)[...] += product
@@ -102,4 +104,13 @@ class Space:
     def weights(self, grid: Grid) -> np.ndarray:
         weights = self.offsets(grid.codes, grid.levels)
         weights += self.origin
-        return weights
+        return cut(grid.sub_model, self.layout).masked(weights) if grid.sub_model else weights
+
+    def sent(self, sub_model: SubModel | None) -> np.ndarray | slice:
+        """The levels that a patch covers."""
+        return cut(sub_model, self.layout).indices if sub_model else slice(None)
+
+    def grid_of(self, codes: np.ndarray, sent_levels: np.ndarray, sub_model: SubModel | None) -> Grid:
+        if sub_model:
+            sent_levels = cut(sub_model, self.layout).placed(sent_levels, np.zeros(self.parts.size, np.int32))
+        return Grid.compact(codes, sent_levels, sub_model)

@@ -110,6 +110,11 @@ class Delta:
         assert isinstance(self.indices, np.ndarray)
         return self.indices
 
+    @cached_property
+    def peak(self) -> float:
+        """The largest magnitude, which is finite only if all are."""
+        return float(np.maximum(self.values.max(initial=0), -self.values.min(initial=0)))
+
     def scaled(self, factor: float) -> "Delta":
         return Delta(self.indices, self.values.astype(np.float64) * factor)
 

@@ -1,13 +1,22 @@
 """The earlier versions that the coordinator can still patch from."""
 
+import math
 from collections.abc import Container
+from dataclasses import dataclass
 
 import numpy as np
 
 from .grid import Space
-from .published_model import Model, make_patch
+from .published_model import Model, apply_patch, make_partial_patch, make_patch
 
 MAX_HISTORY_BYTES = 128 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Patch:
+    base: bytes  # the digest of the model that it applies to; empty for a snapshot
+    content: bytes
+    result: bytes  # the digest of the model that it gives
 
 
 class PatchHistory:
@@ -16,23 +25,35 @@ class PatchHistory:
         self._max_bytes = max_bytes
         self._bases: dict[bytes, Model] = {}  # without their weights, oldest first
         self._target: Model | None = None
-        self._patches: dict[bytes, bytes] = {}
+        self._patches: dict[tuple[bytes, float], Patch] = {}
 
     def advance(self, target: Model, held: Container[bytes]) -> None:
         """Aim at a new model, and forget versions that no device holds or that no longer fit."""
         if self._target is not None and self._target.digest == target.digest:
             return
         self._bases = {name: base for name, base in self._bases.items() if name in held}
-        if target.grid or target.trail:
-            self._bases[target.digest] = Model(np.zeros(0), target.grid, target.trail)
+        self._keep(target)
+        self._target = target
+        self._patches = {(target.digest, math.inf): Patch(target.digest, b"", target.digest)}
+
+    def patch_from(self, held: bytes, max_bytes: float = math.inf) -> Patch:
+        """For a device that holds `held`. If the whole patch is too long, one that goes part of the way."""
+        target, space = self._target, self._space
+        assert target is not None
+        name = held if held in self._bases or held == target.digest else b""
+        base = self._bases.get(name)
+        if (name, math.inf) not in self._patches:
+            self._patches[name, math.inf] = Patch(name, make_patch(base, target, space), target.digest)
+        if len((whole := self._patches[name, math.inf]).content) <= max(max_bytes, 0):
+            return whole
+        if (name, max_bytes) not in self._patches:
+            content = make_partial_patch(base, target, space, max(int(max_bytes), 0))
+            self._keep(result := apply_patch(base, content, space))
+            self._patches[name, max_bytes] = Patch(name, content, result.digest)
+        return self._patches[name, max_bytes]
+
+    def _keep(self, model: Model) -> None:
+        if model.grid or model.trail:
+            self._bases[model.digest] = Model(np.zeros(0), model.grid, model.trail)
         while sum(base.grid.levels.nbytes for base in self._bases.values() if base.grid) > self._max_bytes:
             del self._bases[next(iter(self._bases))]
-        self._target, self._patches = target, {target.digest: b""}
-
-    def patch_from(self, held: bytes) -> tuple[bytes, bytes]:
-        """The base to name and the patch, for a device that holds `held`. An empty base means a snapshot."""
-        assert self._target is not None
-        base = held if held in self._bases or held in self._patches else b""
-        if base not in self._patches:
-            self._patches[base] = make_patch(self._bases.get(base), self._target, self._space)
-        return base, self._patches[base]

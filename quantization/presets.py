@@ -19,7 +19,7 @@ class Compression:
     downlink: Downlink
 
 
-def auto(coarseness: float = 1.0, importance: str | None = None) -> Compression:
+def auto(coarseness: float = 1.0, importance: str | None = None, dropout: float = 0.0) -> Compression:
     """Chooses the codec by how often devices return, and each step by the scale of what it codes."""
 
     def uplink(layout: Layout, pace: Pace) -> AnyUplink:
@@ -28,7 +28,7 @@ def auto(coarseness: float = 1.0, importance: str | None = None) -> Compression:
         score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))
         return (Carried if often else Sampled)(round(4 * math.log2(step)), importance=score)
 
-    return Compression(uplink, TrackingDownlink(coarseness))
+    return Compression(uplink, TrackingDownlink(coarseness, dropout))
 
 
 PRESETS = {

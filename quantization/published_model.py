@@ -1,5 +1,6 @@
 """The model as devices hold it, and the patches that turn one version into another."""
 
+import bisect
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,13 +10,14 @@ import numpy as np
 from ..foundation import Refusal, digest, unpack
 from . import entropy_coding, steps
 from .codecs import AnyUplink
+from .dropout import SubModel
 from .grid import Grid, Space
 from .layout import Delta, Layout
 from .uplink import Uplink, floats
 
 
 class Trail(msgspec.Struct, frozen=True):
-    """Coded updates that add up to the weights: from zero, or if `cumulative` from the run's first model."""
+    """Coded updates that add up to the weights: from zero, or if `cumulative` from the origin."""
 
     codec: AnyUplink
     updates: tuple[bytes, ...]
@@ -54,9 +56,10 @@ class _Floats(_Patch, frozen=True, tag=0):
     weights: bytes
 
 
-class _GridChange(_Patch, frozen=True, tag=1):
+class _GridChange(_Patch, frozen=True, tag=1, omit_defaults=True):
     integers: bytes  # the change of the codes, then that of the levels once they are on the new steps
     state: bytes
+    sub_model: SubModel | None = None
 
 
 class _Updates(_Patch, frozen=True, tag=2):
@@ -73,15 +76,44 @@ def make_patch(base: Model | None, target: Model, space: Space) -> bytes:
     """With no base, the patch is a snapshot. The base's weights are not needed, only its grid or trail."""
     state = target.weights[space.layout.size :].tobytes()
     if target.grid is not None:
-        grid, codes = (base and base.grid) or space.zero(), target.grid.codes
-        change = entropy_coding.nonzero(target.grid.levels - grid.rescaled(codes, space.parts))
-        integers = entropy_coding.encode(entropy_coding.joined([codes - grid.codes], change))
-        return msgspec.msgpack.encode(_GridChange(integers, state))
-    if (trail := target.trail) and (base or not trail.cumulative):
+        return _grid_patch(*_difference(base, target.grid, space), state, target.grid.sub_model)
+    if trail := target.trail:
         updates = trail.updates[len(base.trail.updates) if base and base.trail and trail.cumulative else 0 :]
         if sum(map(len, updates)) < target.weights.nbytes:
             return msgspec.msgpack.encode(_Updates(trail.codec, updates, trail.cumulative, state))
     return msgspec.msgpack.encode(_Floats(target.weights.tobytes()))
+
+
+def make_partial_patch(base: Model | None, target: Model, space: Space, max_bytes: int) -> bytes:
+    """As many of the largest changes as fit. With none at all, it may still be too long."""
+    assert target.grid is not None
+    of_codes, change = _difference(base, target.grid, space)
+    state = target.weights[space.layout.size :].tobytes()
+    # A factor's level moves a whole row or column. Among equals, no part of the model always comes first.
+    sizes = np.abs(change.values) + np.random.default_rng(list(target.digest)).random(len(change.values))
+    order = np.argsort(-np.where(change.positions < space.layout.size, sizes, np.inf), kind="stable")
+
+    def patch(count: int) -> bytes:
+        assert target.grid is not None
+        chosen = np.sort(order[:count])
+        part = Delta(change.positions[chosen], change.values[chosen])
+        return _grid_patch(of_codes, part, state, target.grid.sub_model)
+
+    counts = np.unique(np.linspace(0, min(len(order), 4 * max_bytes), 256).astype(int)).tolist()
+    fitting = bisect.bisect_right(counts, max_bytes, key=lambda count: len(patch(count)))
+    return patch(counts[max(fitting - 1, 0)])
+
+
+def _difference(base: Model | None, target: Grid, space: Space) -> tuple[np.ndarray, Delta]:
+    """Of the codes, and of the levels once they are on the new steps."""
+    grid = (base and base.grid) or space.zero()
+    of_levels = target.levels - grid.rescaled(target.codes, space.parts)
+    return target.codes - grid.codes, entropy_coding.nonzero(of_levels[space.sent(target.sub_model)])
+
+
+def _grid_patch(of_codes: np.ndarray, of_levels: Delta, state: bytes, sub_model: SubModel | None) -> bytes:
+    integers = entropy_coding.encode(entropy_coding.joined([of_codes], of_levels))
+    return msgspec.msgpack.encode(_GridChange(integers, state, sub_model))
 
 
 def with_updates(
@@ -100,27 +132,28 @@ def apply_patch(base: Model | None, patch: bytes, space: Space) -> Model:
         case _Floats(weights):
             return Model(floats(weights, "<f4", layout.size + layout.state_size))
         case _Updates(codec, updates, cumulative, state):
-            if cumulative and (base is None or len(base.weights) != layout.size + layout.state_size):
+            if cumulative and base and len(base.weights) != layout.size + layout.state_size:
                 raise Refusal("its patch is for another kind of model")
-            start = base if cumulative else None
+            start = (base or Model(space.origin)) if cumulative else None
             return Model(with_updates(start, codec, updates, floats(state, "<f4", layout.state_size), layout))
-        case _GridChange(integers, state):
+        case _GridChange(integers, state, sub_model):
             grid = space.zero() if base is None else base.grid
             if grid is None or (len(grid.codes), len(grid.levels)) != (
                 len(space.parts.shapes),
                 space.parts.size,
             ):
                 raise Refusal("its patch is for another kind of model")
-            change = entropy_coding.decode(integers, len(grid.codes) + len(grid.levels))
             with np.errstate(over="ignore", invalid="ignore"):  # the hash decides whether the result is used
                 return Model.on_grid(
-                    _changed(grid, change, space), floats(state, "<f4", layout.state_size), space
+                    _changed(grid, integers, sub_model, space), floats(state, "<f4", layout.state_size), space
                 )
 
 
-def _changed(grid: Grid, change: Delta, space: Space) -> Grid:
+def _changed(grid: Grid, integers: bytes, sub_model: SubModel | None, space: Space) -> Grid:
+    sent = space.sent(sub_model)
+    change = entropy_coding.decode(integers, len(grid.codes) + len(grid.levels[sent]))
     of_codes, of_levels = entropy_coding.parted(change, len(grid.codes))
     codes = steps.checked(grid.codes + of_codes)
-    levels = grid.rescaled(codes, space.parts)
+    levels = grid.rescaled(codes, space.parts)[sent]
     levels[of_levels.indices] += of_levels.values
-    return Grid.compact(codes, levels)
+    return space.grid_of(codes, levels, sub_model)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..foundation import FedlingError
 from . import steps
 from .downlink import Downlink, Memory, Pace, Progress
+from .dropout import SubModel, hidden_layers
 from .grid import Factors, Grid, Space
 from .layout import Layout
 from .low_rank import MAX_FACTOR, MAX_SHIFT, Terms, find_terms
@@ -22,6 +24,7 @@ _STEP_SLACK = 2.4
 @dataclass(frozen=True)
 class TrackingDownlink(Downlink):
     coarseness: float = 1.0  # scales every step
+    dropout: float = 0.0  # the share of hidden units that a round leaves out
 
     def origin(
         self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
@@ -29,7 +32,18 @@ class TrackingDownlink(Downlink):
         return encode_origin(weights, layout, fresh, seed)
 
     def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
+        if self.dropout and not hidden_layers(space.layout):
+            raise FedlingError(
+                "This model has no hidden layer to drop units of. Remove [compression] dropout."
+            )
         return {}, Model.on_grid(space.zero(), weights[space.layout.size :], space)
+
+    def for_training(self, model: Model, pace: Pace, space: Space) -> Model:
+        if not self.dropout or model.grid is None:
+            return model
+        sub_model = SubModel(round(100 * (1 - self.dropout)), pace.round)
+        grid = space.grid_of(model.grid.codes, model.grid.levels[space.sent(sub_model)], sub_model)
+        return Model.on_grid(grid, model.weights[space.layout.size :], space)
 
     def publish(
         self, memory: Memory, previous: Model, progress: Progress, space: Space
@@ -59,7 +73,7 @@ class TrackingDownlink(Downlink):
         error = progress.weights[: layout.size] - space.origin - space.offsets(codes, levels)
         rng, sizes = np.random.default_rng(progress.pace.round), steps.sizes_of(codes)
         # Terms pay where patches are sparse. In the dense ones of rare devices they leave the rest lagging.
-        for factors in space.factors if progress.pace.often else ():
+        for factors in space.factors if progress.pace.often and not self.dropout else ():
             terms, of_matrix = factors.terms(codes, levels, space.parts), factors.matrix.of(error)
             of_matrix /= sizes[factors.left_part]
             _follow(terms, of_matrix, threshold, rng)

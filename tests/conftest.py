@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from support.fleets import write_task
 from support.processes import Command, Mosquitto
+from support.real_fleet import RealFleet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -34,12 +35,23 @@ def tflite_runtime_python():
     return require(shutil.which(ROOT / ".venv-tflite/bin/python"), "the tflite-runtime environment")
 
 
+@pytest.fixture(scope="session")
+def program():
+    return lambda name: require(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"), name)
+
+
 @pytest.fixture
-def mosquitto(tmp_path):
+def mosquitto(tmp_path, program):
     """A real Mosquitto on loopback."""
-    program = require(shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin"), "mosquitto")
-    with Mosquitto(program, tmp_path) as broker:
+    with Mosquitto(program("mosquitto"), tmp_path) as broker:
         yield broker
+
+
+@pytest.fixture
+def real_fleet(start, tmp_path, program):
+    """Enrols a task's devices. Nothing runs yet."""
+    program("mosquitto")
+    return lambda task, **broker: RealFleet(start, task, tmp_path, **broker)
 
 
 @pytest.fixture

@@ -161,7 +161,13 @@ def _serve(url: str, gate_port: str) -> None:
 
 def _start_device(stage: _Stage, url: str, index: int) -> Child:
     name = f"device-{index}"
-    options = {"data": stage.data[index % DEVICES], "state": name, "broker": url, "name": name}
+    options = {
+        "data": stage.data[index % DEVICES],
+        "state": name,
+        "broker": url,
+        "name": name,
+        "require": "nothing",
+    }
     return stage.group.start(name, [*_FEDLING, "device", *(f"--{k}={v}" for k, v in options.items())])
 
 

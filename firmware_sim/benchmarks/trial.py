@@ -14,8 +14,9 @@ from ...coordinator import Coordinator, Training
 from ...experiment import Prepared, RoundRecord
 from ...foundation import FedlingError, digest, write_atomically
 from ...models.data import Source, device_sources
-from ...protocol import Keys, Topics
-from ..simulation import check_data, virtual_devices
+from ...protocol import Identity, Keys
+from ...protocol.identity import COORDINATOR
+from ..simulation import IN_MEMORY, check_data, virtual_devices
 from ..virtual_network import VirtualNetwork
 from .methods import METHODS, OURS
 
@@ -122,8 +123,10 @@ class Trial:
 
         build = METHODS[self._method].build
         training = Training(prepared, self._task.process(build and build(self._setting)), None, {}, note)
-        coordinator = Coordinator(training, Keys.generate(), Topics(), len(setup.sources))
+        coordinator = Coordinator(
+            training, Identity(COORDINATOR, Keys.generate(), IN_MEMORY), len(setup.sources)
+        )
         network = VirtualNetwork()
-        for node in (coordinator, *virtual_devices(setup.sources, Topics())):
+        for node in (coordinator, *virtual_devices(self._task, setup.sources, IN_MEMORY)):
             network.connect(node)
         return network, coordinator

@@ -23,14 +23,17 @@ class Scaling(msgspec.Struct, frozen=True):
             for pair in self.inputs
         )
 
-    def apply(self, examples: Examples) -> Examples:
+    def scaled(self, inputs: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         scaled = []
-        for x, pair in zip(examples.x, self.arrays(), strict=True):
+        for x, pair in zip(inputs, self.arrays(), strict=True):
             if pair is not None:
                 x = x - pair[0]
                 x /= pair[1]
             scaled.append(x)
-        return replace(examples, x=tuple(scaled))
+        return tuple(scaled)
+
+    def apply(self, examples: Examples) -> Examples:
+        return replace(examples, x=self.scaled(examples.x))
 
 
 def moments_size(signature: Signature) -> int:

@@ -37,6 +37,8 @@ class ModelSource:
             return "function"
         if self.source.endswith(".py"):
             hint = f'Name the function that returns the model, as in "{Path(self.source).name}:build".'
+        elif self.source.endswith(".fedling"):
+            hint = "Keep the task as it was exported, and name its bundle with `fedling serve --bundle`."
         elif Path(self.source).suffix:
             hint = 'Save the model with model.save("model.keras").'
         else:

@@ -11,9 +11,10 @@ import pytest
 from fedling.coordinator import serve
 from fedling.experiment import load_task
 from fedling.firmware_sim import run_locally, simulate
+from fedling.firmware_sim.benchmarks.proxy import CountingProxy
 from fedling.foundation import FedlingError
 from support.fleets import write_task
-from support.processes import CountingProxy, free_port, wait_for
+from support.processes import free_port, wait_for
 
 
 def start_devices(start, task, url, *options, **how):
@@ -57,8 +58,8 @@ def test_counted_and_simulated_bytes_are_a_proxys(task, tmp_path, mosquitto, pre
     with CountingProxy(mosquitto.port) as proxy:
         counted = run_locally(loaded, tmp_path / "a", broker=mosquitto.url, device_broker=proxy.url).bytes
     for traffic in (counted, simulate(loaded, tmp_path / "b").bytes):
-        assert traffic.up == pytest.approx(proxy.bytes("up"), rel=0.02)
-        assert traffic.down == pytest.approx(proxy.bytes("down"), rel=0.02)
+        assert traffic.up == pytest.approx(proxy.traffic.up, rel=0.02)
+        assert traffic.down == pytest.approx(proxy.traffic.down, rel=0.02)
 
 
 @pytest.mark.slow
@@ -109,7 +110,7 @@ def test_devices_on_tflite_runtime_train_and_take_a_second_task(
 
 
 def test_a_broker_that_discards_messages_is_named(task, tmp_path, mosquitto, monkeypatch):
-    monkeypatch.setattr("fedling.coordinator.switchboard.ECHO_S", 0.5)
+    monkeypatch.setattr("fedling.coordinator.announcer.ECHO_S", 0.5)
     (tmp_path / "acl").write_text("topic read fedling/#\n")
     mosquitto.restart(f"acl_file {tmp_path / 'acl'}")
     with pytest.raises(FedlingError, match="did not deliver"):

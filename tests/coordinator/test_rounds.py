@@ -158,7 +158,8 @@ def test_the_broker_never_sees_an_update(task):
     fleet.network.kill(fleet.devices["d1"])
     fleet.start_device("d1", Tampering("d1", fleet.sources["d1"], lambda *r: results.append(r[2]) or r))
     fleet.run()
-    assert len(results) == 6 and not any(update[-16:] in b"".join(seen) for update in results)
+    updates = list(filter(None, results))
+    assert len(updates) == 6 and not any(update[-16:] in b"".join(seen) for update in updates)
 
 
 def silence(*names):
@@ -170,7 +171,7 @@ def silence(*names):
     return route
 
 
-@pytest.mark.parametrize(("deadline_s", "lost_s"), [(30, 30), (3600, 45)])
+@pytest.mark.parametrize(("deadline_s", "lost_s"), [(30, 30), (3600, 85)])
 def test_a_silent_device_holds_up_one_round_and_is_then_left_out(task, deadline_s, lost_s):
     route = silence("d3")
     fleet = Fleet(task, route, training={"deadline_s": deadline_s}).run(rounds=1)

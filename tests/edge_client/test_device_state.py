@@ -46,13 +46,14 @@ def test_a_restart_changes_nothing_and_downloads_nothing_again(task, tmp_path):
     assert restarted.records[-1].first_download_bytes == steady.records[-1].first_download_bytes
     assert restarted.records[-1].bytes.down < steady.records[-1].bytes.down + 1000
     kept = {path.name: path.stat().st_mode & 0o077 for path in tmp_path.iterdir() if path.is_file()}
-    assert kept == dict.fromkeys(["assets", "model", "remainder-5", "remainder-6"], 0)
+    assert [name[:7] for name in sorted(kept)] == ["assets-", "model", "remaind", "remaind"]
+    assert not any(kept.values())
 
 
 def test_damaged_state_is_fetched_again(task, tmp_path, caplog):
     def damage():
-        for name in ("model", "assets", "remainder-3"):
-            (tmp_path / name).write_bytes(b"torn")
+        for path in filter(os.path.isfile, tmp_path.iterdir()):
+            path.write_bytes(b"torn")
 
     assert restarting(task, tmp_path, damage).training.checkpoint.updates == 24
     assert "model is damaged" in caplog.text

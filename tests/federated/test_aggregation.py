@@ -6,6 +6,7 @@ import pytest
 
 from fedling.federated import Clipped, Contribution, WeightedMean
 from fedling.federated.fixed_point import ExactSum
+from fedling.foundation import pack, unpack_arrays
 from fedling.quantization import Delta, Layout
 
 LAYOUT = Layout(((50,),), state_size=2)
@@ -43,11 +44,14 @@ def test_similar_devices_give_numpys_weighted_mean_at_any_scale(aggregator, scal
 def test_neither_order_nor_sharding_changes_a_bit(aggregator):
     cohort = list(enumerate([*honest(2, 1e-4), *honest(2), contribution(3, np.full(50, 7e5))]))
     results = {aggregate(aggregator, order).update.tobytes() for order in itertools.permutations(cohort)}
-    shards = [aggregator.zero({}, LAYOUT) for _ in range(3)]
+    assert len(results) == 1
+    state = aggregate(aggregator, cohort).state
+    results = {aggregate(aggregator, cohort, state).update.tobytes()}
+    shards = [aggregator.zero(state, LAYOUT) for _ in range(3)]
     for name, one in cohort:
         shards[name % 2].accumulate(str(name), one)
     for shard in shards[:2]:
-        shards[2].merge(shard)
+        shards[2].merge(unpack_arrays(dict, pack(shard.partial())))
     assert results == {shards[2].report().update.tobytes()}
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fedling.foundation import FedlingError, Refusal
 from fedling.protocol import Broker, Keys, Topics, frames
-from fedling.protocol.identity import seal
+from fedling.protocol.keys import seal
 from fedling.protocol.messages import Reply
 from fedling.protocol.traffic import publish_bytes
 

@@ -73,6 +73,6 @@ def test_many_senders_are_paced_below_a_brokers_queue():
     for peer in range(1000):
         receiver.begin(str(peer), signed, 2_000_000, 0)
     in_flight = sum(len(frames.parse(frame).hashes) for _, frame in receiver.take_frames())
-    assert in_flight == MAX_ACTIVE_TRANSFERS * WINDOW_CHUNKS < 1000
+    assert MAX_ACTIVE_TRANSFERS <= in_flight <= MAX_ACTIVE_TRANSFERS * WINDOW_CHUNKS < 1000
     receiver.tick(receiver.wake_at_s)  # all of them stall, so others get their turn
     assert min(int(peer) for peer, _ in receiver.take_frames()) == MAX_ACTIVE_TRANSFERS

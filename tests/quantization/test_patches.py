@@ -9,6 +9,7 @@ from fedling.quantization import (
     Downlink,
     Layout,
     Pace,
+    Patch,
     PatchHistory,
     Progress,
     Space,
@@ -76,15 +77,27 @@ def test_history_is_bounded_and_a_device_that_is_current_gets_no_patch():
     history, held = PatchHistory(space, 5 * models[-1].grid.levels.nbytes), {model.digest for model in models}
     for model in models:
         history.advance(model, held - {models[-3].digest})
-    assert history.patch_from(models[-1].digest) == (models[-1].digest, b"")
-    assert history.patch_from(models[-2].digest)[0] == models[-2].digest
-    snapshot = (b"", make_patch(None, models[-1], space))
+    assert history.patch_from(models[-1].digest) == Patch(models[-1].digest, b"", models[-1].digest)
+    assert history.patch_from(models[-2].digest).base == models[-2].digest
+    snapshot = Patch(b"", make_patch(None, models[-1], space), models[-1].digest)
     assert (
         history.patch_from(models[-3].digest)
         == history.patch_from(models[5].digest)
         == history.patch_from(b"")
         == snapshot
     )
+
+
+def test_short_patches_bring_a_device_closer_until_it_is_there():
+    space, models, _ = walk(auto().downlink)
+    history, target, held, distances = PatchHistory(space), models[-1], None, []
+    history.advance(target, ())
+    while held is None or held.digest != target.digest:
+        patch = history.patch_from(held.digest if held else b"", 700)
+        held = apply_patch(held, patch.content, space)
+        assert len(patch.content) <= 700 and held.digest == patch.result and len(distances) < 50
+        distances.append(np.linalg.norm(held.weights - target.weights))
+    assert len(distances) > 3 and distances == sorted(distances, reverse=True)
 
 
 def test_fresh_weights_travel_as_a_seed_and_learned_ones_nearly_as_they_are():

@@ -6,10 +6,11 @@ import numpy as np
 
 from fedling.coordinator import Coordinator, Training
 from fedling.edge_client import Device, LocalWork
-from fedling.experiment import load_task, prepare
+from fedling.experiment import Prepared, load_task, prepare
+from fedling.firmware_sim.simulation import IN_MEMORY
 from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.models.data import device_sources
-from fedling.protocol import Keys, Topics
+from fedling.protocol import Identity, Keys
 
 FEATURES, CLASSES = 12, 3
 
@@ -34,7 +35,7 @@ def write_task(folder, devices=4, rounds=6, extra=""):
 
 class Fleet:
     def __init__(self, task, route=None, folder=None, **changes):
-        self.prepared = prepare(load_task(task, **changes))
+        self.prepared = task if isinstance(task, Prepared) else prepare(load_task(task, **changes))
         self.sources = device_sources(self.prepared.task.data, 0)
         self.network = VirtualNetwork(route)
         self.records, self.devices, self.work = [], {}, {}
@@ -46,13 +47,15 @@ class Fleet:
     def start_coordinator(self):
         process = self.prepared.task.process()
         self.training = Training(self.prepared, process, self._folder, {}, self.records.append)
-        self.coordinator = Coordinator(self.training, self._keys, Topics(), len(self.sources))
+        self.coordinator = Coordinator(
+            self.training, Identity("@coordinator", self._keys, IN_MEMORY), len(self.sources)
+        )
         self.network.connect(self.coordinator)
 
     def start_device(self, name, work=None, keys=None):
         self.work[name] = work or LocalWork(name, self.sources[name])
         self.devices[name] = Device(
-            self.work[name], keys or Keys.generate(), Topics(), rng=random.Random(name)
+            self.work[name], Identity(name, keys or Keys.generate(), IN_MEMORY), rng=random.Random(name)
         )
         self.network.connect(self.devices[name])
 

@@ -1,14 +1,17 @@
 """Real processes and sockets for tests, all on loopback."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 
+PATIENCE_S = float(os.environ.get("FEDLING_TEST_PATIENCE_S", 120))
 
-def wait_for(condition, what="the condition", timeout_s=120):
+
+def wait_for(condition, what="the condition", timeout_s=PATIENCE_S):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
@@ -27,11 +30,13 @@ def fedling(*arguments, **options):
 
 
 class Command:
-    def __init__(self, arguments, log, python=sys.executable):
+    def __init__(self, arguments, log, python=sys.executable, before=(), setup=None):
+        """`before` is a program that runs Python. `setup` is Python that runs before the command."""
         self._log = log
+        entry = ["-c", f"{setup}\nfrom fedling.cli import main\nmain()"] if setup else ["-m", "fedling.cli"]
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [python, "-m", "fedling.cli", *map(str, arguments)],
+                [*map(str, before), python, *entry, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -54,7 +59,9 @@ class Command:
         assert self.process.wait(300) == 0, self.output
 
     def kill(self):
-        self.process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
 
@@ -90,41 +97,3 @@ class Mosquitto:
 
     def __exit__(self, *_):
         self.stop()
-
-
-class CountingProxy:
-    """Forwards TCP to a local port and counts the bytes each way."""
-
-    def __init__(self, port):
-        self._port, self._counts = port, []
-        self._server = socket.create_server(("127.0.0.1", 0), backlog=256)
-        self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def bytes(self, direction):
-        return sum(count for way, count in self._counts if way == direction)
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near, _ = self._server.accept()
-                far = socket.create_connection(("127.0.0.1", self._port))
-                for source, sink, direction in ((near, far, "up"), (far, near, "down")):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pump, args=(source, sink, direction), daemon=True).start()
-
-    def _pump(self, source, sink, direction):
-        with source, contextlib.suppress(OSError):
-            try:
-                while data := source.recv(65536):
-                    self._counts.append((direction, len(data)))
-                    sink.sendall(data)
-            finally:
-                sink.shutdown(socket.SHUT_RDWR)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown(socket.SHUT_RDWR)
-        self._server.close()

@@ -1,0 +1,234 @@
+"""`fedling fleet` and `fedling service`: setting up and looking after a real fleet."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
+_TEXT = click.File(encoding="utf-8-sig", errors="replace")
+_folder = click.argument("folder", type=click.Path(path_type=Path, file_okay=False), metavar="DIR")
+_key = click.option("--key", type=_FILE, help="The enrolment key.  [default: DIR/enrolment.key]")
+_days = click.option(
+    "--days",
+    type=click.IntRange(1, 36_500),
+    default=1825,
+    show_default=True,
+    help="How long certificates last.",
+)
+_out = click.option(
+    "--out",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="For the identity files.  [default: DIR/identities]",
+)
+
+
+def _login(command: Callable[..., None]) -> Callable[..., None]:
+    """The options of a login to an existing broker, passed on as one."""
+
+    @click.option("--username", help="For an existing broker.")
+    @click.option(
+        "--password-file", type=_TEXT, help="Holds the password on its first line. '-' is standard input."
+    )
+    @click.option("--certificate", type=_TEXT, help="A client certificate for an existing broker, as PEM.")
+    @click.option("--private-key", type=_TEXT, help="That certificate's key, as PEM.")
+    @functools.wraps(command)
+    def with_login(
+        username: str | None, password_file: Any, certificate: Any, private_key: Any, **others: Any
+    ) -> None:
+        from ..protocol import Login
+
+        if bool(certificate) != bool(private_key) or (password_file and not username):
+            raise click.UsageError(
+                "--certificate goes with --private-key, and --password-file with --username."
+            )
+        pem = [file and file.read(2**20) for file in (certificate, private_key)]
+        password = password_file and password_file.readline(2**16).rstrip("\n")
+        command(login=Login(pem[0], pem[1], username, password), **others)
+
+    return with_login
+
+
+@click.group()
+def fleet() -> None:
+    """Enrol, revoke and watch real devices."""
+
+
+@fleet.command()
+@_folder
+@click.option(
+    "--host", help="The name or address by which devices reach the fleet's own broker.  [default: 127.0.0.1]"
+)
+@click.option("--port", type=click.IntRange(1, 65535), help="Of that broker.  [default: 8883]")
+@click.option(
+    "--listen", metavar="ADDRESS", help="Where it listens.  [default: everywhere, unless --host is loopback]"
+)
+@click.option("--broker", metavar="URL", help="Use an existing broker: mqtts://, wss://, mqtt:// or ws://.")
+@click.option("--authority", type=_TEXT, help="The certificate that vouches for it.  [default: the system's]")
+@click.option("--prefix", help="Of the fleet's topics.  [default: fedling]")
+@click.option("--keepalive", type=click.IntRange(1, 65535), default=120, show_default=True, metavar="SECONDS")
+@_login
+@_key
+@_days
+def init(
+    folder: Path,
+    host: str | None,
+    port: int | None,
+    listen: str | None,
+    broker: str | None,
+    authority: Any,
+    prefix: str | None,
+    keepalive: int,
+    login: Any,
+    key: Path | None,
+    days: int,
+) -> None:
+    """Make a fleet: its keys, its certificate authority and its broker's configuration."""
+    import msgspec
+
+    from ..coordinator import Fleet
+    from ..protocol import Broker
+
+    if (broker and (host or port or listen)) or (authority and not broker):
+        raise click.UsageError(
+            "--host, --port and --listen are for the fleet's own broker; --authority is for --broker."
+        )
+    host = host or "127.0.0.1"
+    address = Broker.parse(
+        broker or f"mqtts://{f'[{host}]' if host.count(':') > 1 else host}:{port or 8883}", prefix
+    )
+    address = msgspec.structs.replace(
+        address, keepalive_s=keepalive, authority=authority and authority.read(2**20), login=login
+    )
+    Fleet.create(folder, address, existing_broker=bool(broker), listen=listen, key=key, days=days)
+    click.echo(f"Made the fleet in {folder}, for the broker at {address}.")
+    if address.is_local and not broker:
+        click.echo("Only this machine can reach that address. For other devices, make a fleet with --host.")
+    click.echo(f"{key or folder / 'enrolment.key'} can enrol devices. Keep it safe; no service needs it.")
+
+
+@fleet.command()
+@_folder
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option(
+    "--count", type=click.IntRange(1, 1_000_000), help="Enrol this many, as NAME-1, NAME-2 and so on."
+)
+@click.option("--workers", type=click.IntRange(1, 64), help="Enrol this many more aggregation workers.")
+@_out
+@_login
+@_key
+@_days
+def enroll(
+    folder: Path, names: tuple[str, ...], count: int | None, workers: int | None, **options: Any
+) -> None:
+    """Write an identity file for each new device."""
+    from ..coordinator import Fleet
+
+    if (count and len(names) != 1) or not (names or workers):
+        raise click.UsageError("Give the devices' names, or one name and --count, or --workers.")
+    opened = Fleet.open(folder)
+    new = opened.numbered(f"{names[0]}-", count) if count else list(names)
+    _show_files(opened.enroll(new + opened.numbered("@worker-", workers or 0), **options))
+
+
+@fleet.command()
+@_folder
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--all", "everyone", is_flag=True, help="Every device and worker that is not revoked.")
+@_out
+@_login
+@_key
+@_days
+def renew(folder: Path, names: tuple[str, ...], everyone: bool, **options: Any) -> None:
+    """Issue new identity files or, with no name, renew the broker and the coordinator."""
+    from ..coordinator import Fleet
+
+    opened = Fleet.open(folder)
+    _show_files(opened.renew([*names, *(opened.enrolled() if everyone else ())], **options))
+
+
+def _show_files(files: list[Path]) -> None:
+    listed = ", ".join(map(str, files)) if len(files) <= 3 else f"{files[0]} and {len(files) - 1:,} more"
+    click.echo(f"Wrote {listed}. Each holds secret keys, and belongs on one machine.")
+
+
+@fleet.command()
+@_folder
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.option("--unlisted", is_flag=True, help="Allow names that another copy of the folder enrolled.")
+@_key
+def revoke(folder: Path, names: tuple[str, ...], unlisted: bool, key: Path | None) -> None:
+    """Bar devices at once, and for good. Run it where the broker and the coordinator run."""
+    from ..coordinator import Fleet
+
+    Fleet.open(folder).revoke(names, key=key, unlisted=unlisted)
+    click.echo(f"Revoked {', '.join(names)}.")
+
+
+@fleet.command()
+@_folder
+@click.option(
+    "--wait", "wait_s", type=click.FloatRange(0, 3600), default=3.0, show_default=True, metavar="SECONDS"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def status(folder: Path, wait_s: float, as_json: bool) -> None:
+    """Show who is online, with their hardware, version, bytes and last error."""
+    import msgspec
+
+    from ..coordinator import Fleet, fleet_status
+
+    devices = fleet_status(folder, wait_s)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(devices)))
+        return
+    from .display import show_fleet
+
+    show_fleet(devices, Fleet.open(folder).expiring())
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("role", type=click.Choice(["device", "broker", "serve", "worker"]))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--write-to",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Only write the unit, in this folder.",
+)
+@click.option("--user", help="Who runs it.  [default: the user who called sudo]")
+@click.pass_context
+def service(
+    context: click.Context, role: str, arguments: tuple[str, ...], write_to: Path | None, user: str | None
+) -> None:
+    """Install and start a command as a hardened systemd service.
+
+    Give the command with its usual arguments, as in: sudo fedling service broker --fleet DIR
+    """
+    from ..coordinator.fleet.systemd import Service, install
+
+    group = context.find_root().command
+    assert isinstance(group, click.Group)
+    command = group.commands[role]
+    values = command.make_context(role, list(arguments), context.parent).params
+    words = [role]
+    for parameter in command.params:
+        value = values[parameter.name or ""]
+        for one in (
+            value
+            if isinstance(value, tuple)
+            else ()
+            if value in (None, False, parameter.default)
+            else (value,)
+        ):
+            text = str(one.absolute() if isinstance(one, Path) else one)
+            is_option = isinstance(parameter, click.Option)
+            words.append(
+                text if not is_option else parameter.opts[0] if one is True else f"{parameter.opts[0]}={text}"
+            )
+    unit = Service.of(role, words, values, user)
+    if write_to:
+        click.echo(f"Wrote {unit.write(write_to)}.")
+    else:
+        install(unit)
+        click.echo(f"Started {unit.name}, now and at every boot. Its log: journalctl -fu {unit.name}")

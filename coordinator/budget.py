@@ -1,0 +1,86 @@
+"""Byte budgets: how much each device may still move in this round and in these 24 hours.
+
+Bytes are debited, and for a day's budget stored, before they can be spent. What a device might have sent
+stays debited unless its answer shows otherwise.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+
+HOUR_S = 3600
+_HOURS_KEPT = 25  # so that any 24 hours lie within them
+
+
+class Ledger(msgspec.Struct):
+    clock_s: float = 0.0  # stands still while no coordinator runs
+    hours: dict[int, dict[str, int]] = {}  # by hour and device
+
+
+class Budget:
+    def __init__(
+        self, round_bytes: int | None, day_bytes: int | None, ledger: Ledger, store: Callable[[Ledger], None]
+    ) -> None:
+        self._round_bytes, self._day_bytes = round_bytes or math.inf, day_bytes or math.inf
+        self._ledger, self._store, self._changed = ledger, store, False
+        self._offset_s: float | None = None
+        self._turn: object = None
+        self._in_turn = Counter[str]()
+        self._usual: dict[str, int] = {}  # what each device's last round cost
+
+    @property
+    def most_bytes(self) -> float:
+        return min(self._round_bytes, self._day_bytes)
+
+    def begin(self, turn: object) -> None:
+        """Exchanges of the same turn, such as an evaluation and the next round, share one round's budget."""
+        if turn != self._turn:
+            self._usual |= self._in_turn
+            self._turn, self._in_turn = turn, Counter()
+
+    def left_bytes(self, name: str, now_s: float) -> float:
+        return min(self._round_bytes - self._in_turn[name], self._left_today(name, now_s))
+
+    def able(self, names: set[str], first_bytes: int, now_s: float) -> set[str]:
+        """Those whose day has room for a round like their last."""
+        if self._day_bytes == math.inf:
+            return names
+        needs = ((name, 1.25 * (self._in_turn[name] or self._usual.get(name, first_bytes))) for name in names)
+        return {name for name, need in needs if self._left_today(name, now_s) >= min(need, self.most_bytes)}
+
+    def next_hour_s(self, now_s: float) -> float:
+        if self._day_bytes == math.inf:
+            return math.inf
+        return now_s + HOUR_S - self._clock_s(now_s) % HOUR_S + 1
+
+    def debit(self, name: str, count: int, now_s: float) -> None:
+        """A negative count is a refund."""
+        self._in_turn[name] += count
+        if self._day_bytes == math.inf:
+            return
+        hours, hour = self._ledger.hours, int(self._clock_s(now_s) // HOUR_S)
+        if count < 0:  # to the hour that holds the debit, so that both expire together
+            hour = max((held for held, spent in hours.items() if name in spent), default=hour)
+        spent = hours.setdefault(hour, {})
+        spent[name], self._changed = max(spent.get(name, 0) + count, 0), True
+
+    def flush(self) -> None:
+        if self._changed:
+            self._store(self._ledger)
+            self._changed = False
+
+    def _left_today(self, name: str, now_s: float) -> float:
+        if self._day_bytes == math.inf:
+            return math.inf
+        hours, oldest = self._ledger.hours, self._clock_s(now_s) // HOUR_S - _HOURS_KEPT
+        for hour in [hour for hour in hours if hour < oldest]:
+            del hours[hour]
+        return self._day_bytes - sum(spent.get(name, 0) for spent in hours.values())
+
+    def _clock_s(self, now_s: float) -> float:
+        if self._offset_s is None:
+            self._offset_s = self._ledger.clock_s - now_s
+        self._ledger.clock_s = now_s + self._offset_s
+        return self._ledger.clock_s

@@ -1,0 +1,144 @@
+"""Hardened systemd units for a device, the broker, the coordinator and a worker."""
+
+import os
+import pwd
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...foundation import FedlingError, write_atomically
+from ...protocol import Identity
+from .folder import Fleet
+
+SYSTEM_UNITS = Path("/etc/systemd/system")
+HIDDEN = "/tmp"  # by PrivateTmp
+
+# For each role: the argument that names the one folder it may write to, and flags that a service needs.
+_ROLES = {
+    "device": ("state", ["--wait"]),
+    "broker": ("fleet", []),
+    "serve": ("out", ["--wait", "--stay"]),
+    "worker": (None, ["--wait"]),
+}
+
+# The interpreter generates code at run time, so MemoryDenyWriteExecute would stop it.
+_UNIT = """\
+[Unit]
+Description=Fedling {role}
+Wants=network-online.target
+After=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+User={user}
+ExecStart={command}
+Restart=always
+RestartSec=10
+Environment=XDG_CACHE_HOME=/tmp KERAS_HOME=/tmp/keras MPLCONFIGDIR=/tmp/matplotlib
+{more}
+UMask=0077
+ProtectSystem=strict
+ProtectHome=read-only
+PrivateTmp=yes
+PrivateDevices=yes
+NoNewPrivileges=yes
+CapabilityBoundingSet=
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+ProtectProc=invisible
+RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX AF_NETLINK
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+LockPersonality=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+@dataclass(frozen=True)
+class Service:
+    role: str
+    words: Sequence[str]  # after `fedling`
+    writable: Path | None
+    user: pwd.struct_passwd
+
+    @classmethod
+    def of(cls, role: str, words: Sequence[str], values: Mapping[str, Any], user: str | None) -> "Service":
+        """`values` are the command's parsed arguments. What can be checked before the first start is."""
+        if path := values.get("identity"):
+            Identity.load(path)
+        elif path := values.get("fleet"):
+            Fleet.open(path)
+        else:
+            option = "--identity" if "identity" in values else "--fleet"
+            raise FedlingError(f"A service is for an enrolled fleet. Give it {option}.")
+        for path in (
+            Path(values[name]).absolute()
+            for name in ("identity", "fleet", "data", "task", "bundle")
+            if values.get(name)
+        ):
+            if not path.exists():
+                raise FedlingError(f"{path} does not exist.")
+        name = user or os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
+        try:
+            account = pwd.getpwnam(name)
+        except KeyError:
+            raise FedlingError(f"This machine has no user called {name!r}.") from None
+        key, flags = _ROLES[role]
+        writable = Path(values[key]).absolute() / ("broker" if role == "broker" else "") if key else None
+        return cls(role, [*words, *(flag for flag in flags if flag not in words)], writable, account)
+
+    @property
+    def name(self) -> str:
+        return f"fedling-{'coordinator' if self.role == 'serve' else self.role}.service"
+
+    def write(self, folder: Path) -> Path:
+        command = " ".join(
+            _quoted(word).replace("$", "$$")
+            for word in (sys.executable, "-P", "-m", "fedling.cli", *self.words)
+        )
+        more = [f"ReadWritePaths={_quoted(str(self.writable))}"] if self.writable else []
+        more += ["LimitNOFILE=1048576"] if self.role == "broker" else []
+        more += (
+            ["CPUWeight=20", "IOSchedulingClass=idle", "OOMScoreAdjust=500"] if self.role == "device" else []
+        )
+        text = _UNIT.format(role=self.role, user=self.user.pw_name, command=command, more="\n".join(more))
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / self.name, text.encode())
+        return folder / self.name
+
+
+def install(service: Service) -> None:
+    if not os.access(SYSTEM_UNITS, os.W_OK):
+        raise FedlingError("Installing a service needs root. Run this with sudo, or give --write-to.")
+    for word in service.words:
+        if (path := Path(word.partition("=")[2] or word)).is_relative_to(HIDDEN):
+            raise FedlingError(
+                f"{path} is in /tmp, which a service cannot see and a restart clears. Move it."
+            )
+    if service.writable and not service.writable.exists():
+        service.writable.mkdir(mode=0o700, parents=True)
+        os.chown(service.writable, service.user.pw_uid, service.user.pw_gid)
+    service.write(SYSTEM_UNITS)
+    for words in (["daemon-reload"], ["enable", service.name], ["restart", service.name]):
+        result = subprocess.run(["systemctl", *words], capture_output=True, text=True)
+        if result.returncode:
+            raise FedlingError(f"systemctl {' '.join(words)} failed: {result.stderr.strip()}")
+
+
+def _quoted(word: str) -> str:
+    if not word.isprintable():
+        raise FedlingError(f"{word!r} holds a control character, which a unit file cannot.")
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'

@@ -1,0 +1,50 @@
+"""The device half of an aggregator: how an update is clipped, joined to a remainder and coded."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from ..quantization import AnyUplink, Layout, Trained, length, steps
+
+_Code = Annotated[int, Meta(ge=-steps.LIMIT, le=steps.LIMIT)]
+
+
+class Upload(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    codec: AnyUplink
+    caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
+
+    def clipped(self, update: np.ndarray, examples: int) -> np.ndarray:
+        """Done before a remainder is added, so that one round that blows up is not carried into many."""
+        if self.caps is None:
+            return update
+        max_weight, max_pull = steps.sizes_of(np.array(self.caps)).tolist()
+        pull = min(examples, max_weight) * length(update)
+        return update * np.float32(max_pull / pull) if pull > max_pull else update
+
+    def encode(
+        self,
+        trained: Trained,
+        carried: np.ndarray | None,
+        layout: Layout,
+        rng: np.random.Generator,
+        max_bytes: float,
+    ) -> tuple[bytes, np.ndarray | None]:
+        """The coded update and any new remainder. The codec is made coarser until it fits, if it can be."""
+        codec = self.codec
+        # A remainder that dwarfs the update is left from a round that blew up, and would drown many more.
+        if (
+            codec.carries_error
+            and carried is not None
+            and length(carried) <= codec.max_carried_ratio * length(trained.update)
+        ):
+            trained = replace(trained, update=trained.update + carried)
+        while True:
+            if codec.carries_error:
+                coded, remainder = codec.encode_leaving(trained, layout, rng)
+            else:
+                coded, remainder = codec.encode(trained, layout, rng), None
+            if len(coded) <= max_bytes or not (codec := codec.coarser(len(coded) / max(max_bytes, 1))):
+                return coded, remainder
