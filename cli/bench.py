@@ -1,5 +1,6 @@
 """`fedling bench`: measurements, side by side with their baselines."""
 
+import logging
 from pathlib import Path
 
 import click
@@ -7,7 +8,7 @@ import click
 
 @click.group()
 def bench() -> None:
-    """Measure bytes or speed beside the alternatives."""
+    """Measure bytes, speed and scale."""
 
 
 @bench.command()
@@ -130,4 +131,90 @@ def speed(sources: tuple[str, ...], flower: Path | None, steps_only: bool) -> No
     console.print("", rounds)
     console.print(
         f"\nfedling --help: {started.help_s:.2f} s. Device start to connected: {started.connected_s:.2f} s."
+    )
+
+
+@bench.command()
+def codec() -> None:
+    """Time encoding and decoding one update."""
+    from ..firmware_sim.benchmarks.codec_time import codec_times
+    from .display import console, table
+
+    rows = table("codec", "parameters", "encode ms", "decode ms", "both", "bits a parameter")
+    for row in codec_times():
+        figures = (row.encode_ms, row.decode_ms, row.encode_ms + row.decode_ms, row.bits_a_parameter)
+        rows.add_row(row.codec, f"{row.parameters:,}", *(f"{figure:.3g}" for figure in figures))
+    console.print(rows)
+
+
+@bench.command()
+@click.argument("task", type=click.Path(path_type=Path))
+@click.option("--rounds", type=click.IntRange(min=1), default=50, show_default=True)
+def wire(task: Path, rounds: int) -> None:
+    """Check simulated bytes against a proxy in front of Mosquitto, and measure what TLS adds."""
+    from ..firmware_sim.benchmarks.wire import wire_bytes
+    from .display import console, table
+
+    logging.getLogger("fedling.edge_client").setLevel(logging.CRITICAL)
+    measured, rows = wire_bytes(task, rounds), table("bytes", "up", "down", "beside the row above")
+    for name, traffic, other in (
+        ("simulated", measured.simulated, None),
+        ("at the proxy", measured.plain, measured.simulated),
+        ("enrolled, as counted", measured.enrolled, None),
+        ("enrolled, at the proxy with TLS", measured.tls, measured.enrolled),
+    ):
+        rows.add_row(
+            name,
+            f"{traffic.up:,}",
+            f"{traffic.down:,}",
+            f"{traffic.total / other.total - 1:+.2%}" if other else "",
+        )
+    console.print(rows)
+
+
+@bench.command()
+@click.option(
+    "--devices", type=click.IntRange(10, 60_000), default=10_000, show_default=True, help="Connected at once."
+)
+@click.option(
+    "--rounds", type=click.IntRange(10, 100_000), default=2000, show_default=True, help="Of the long run."
+)
+def scale(devices: int, rounds: int) -> None:
+    """Load one coordinator, through Mosquitto with mutual TLS. A round has a tenth of the devices."""
+    from ..firmware_sim.benchmarks.scale import crowd, endurance, large_intake
+    from ..firmware_sim.benchmarks.wire import idle
+    from ..foundation import byte_size
+    from .display import console, table
+
+    logging.getLogger("fedling.edge_client").setLevel(logging.CRITICAL)
+    rows = table("devices come", "an update", "intake: updates a CPU-second")
+    for row in large_intake():
+        rows.add_row(row.case, byte_size(row.update_bytes), f"{row.updates_per_cpu_s:,.0f}")
+    console.print(rows, "")
+
+    rows = table(
+        "connected", "updates", "of invited", "a round", "updates a CPU-second, all told", "peak memory"
+    )
+    for result in crowd(devices, (max(devices // 100, 1), devices // 10)):
+        counts = (
+            result.connected,
+            sum(r.updates for r in result.rounds),
+            sum(r.invited for r in result.rounds),
+        )
+        round_s, peak = result.rounds[-1].wall_s, byte_size(result.rounds[-1].peak_bytes)
+        rows.add_row(
+            *(f"{count:,}" for count in counts), f"{round_s:.2f} s", f"{result.updates_per_cpu_s:,.0f}", peak
+        )
+    console.print(rows, "")
+
+    run, day = endurance(rounds), idle()
+    memory, on_device = (
+        " to ".join(map(byte_size, pair)) for pair in (run.resident_bytes, run.device_resident_bytes)
+    )
+    console.print(
+        f"{run.rounds:,} rounds of 10 devices with trivial training: {1000 * run.round_s:.1f} ms a round.\n"
+        f"Memory from a tenth of the way to the end: coordinator {memory}, device {on_device}.\n"
+        f"Earlier checkpoints kept: {run.checkpoint_files}. Retained messages: {run.retained_messages}.\n"
+        f"An idle device's day with TLS: {byte_size(day.tls_bytes)}, "
+        f"or {byte_size(day.with_headers_bytes)} with modelled TCP and IP headers."
     )

@@ -8,7 +8,7 @@ import numpy as np
 from ..foundation import Refusal
 from ..protocol import Identity
 from ..protocol.identity import STAFF_MARK, WORKERS
-from ..protocol.messages import Standing, Status
+from ..protocol.messages import Dismiss, Message, Rejoin, Standing, Status
 
 MAX_MEMBERS = 2_000_000
 REMEMBERED_SESSIONS = 64
@@ -17,7 +17,11 @@ Revoked = Callable[[], Set[str]]  # asked often, so that a revocation takes effe
 
 
 class Unwelcome(Refusal):
-    """A refusal that the device is told of, since trying again is of no use."""
+    """A refusal that the device is told of, since the same status would be refused again."""
+
+    def __init__(self, why: str, answer: Message | None = None) -> None:
+        super().__init__(why)
+        self.answer = answer or Dismiss(why)
 
 
 @dataclass(slots=True)
@@ -48,7 +52,7 @@ class Roster:
         if member is None or member.verifying_key != status.verifying_key:
             member = self.members[name] = self._newcomer(name, status, member)
         if status.session in member.old_sessions:
-            raise Refusal("its status is a replay")
+            raise Unwelcome("its status is a replay", Rejoin())
         if status.session != member.session:
             if member.session:
                 member.old_sessions = (*member.old_sessions, member.session)[-REMEMBERED_SESSIONS:]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..foundation import Refusal
 from ..protocol import Identity, Traffic, frames
 from ..protocol.identity import WORKERS
-from ..protocol.messages import Dismiss, Message, Nudge, Status, Welcome
+from ..protocol.messages import Message, Nudge, Status, Welcome
 from ..protocol.node import Publish, Received
 from ..protocol.refusal_log import RefusalLog
 from ..protocol.traffic import exchange_bytes
@@ -144,7 +144,7 @@ class Switchboard:
         try:
             connections = self.roster.admit(name, status)
         except Unwelcome as refusal:
-            self._publish(name, self._signed(name, status.session, Dismiss(str(refusal))))
+            self._publish(name, self._signed(name, status.session, refusal.answer))
             raise
         if connections is None:
             return None

@@ -260,7 +260,8 @@ class Training:
             self._folder.record(record)
 
     def _pace(self) -> Pace:
-        return Pace(self.checkpoint.round + 1, self.settings.rounds, self._participation)
+        adaptive = self._process.finalizer.adaptive
+        return Pace(self.checkpoint.round + 1, self.settings.rounds, self._participation, adaptive)
 
     def _setting_for(self, assets: Assets) -> Setting:
         tensors = assets.bundle.tensors

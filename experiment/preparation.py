@@ -41,9 +41,14 @@ class Prepared:
             if key not in _FREE_KEYS.get(table, ())
         }
         shapes = msgspec.msgpack.encode([tensor.shape for tensor in self.export.bundle.tensors])
+        # Compared by value: msgspec omits a default only if it is the very same object.
+        fields = msgspec.structs.fields(Schema)
+        schema = {
+            key.name: value for key in fields if (value := getattr(self.schema, key.name)) != key.default
+        }
         return keys | {
             "the model": digest(shapes, self.export.bundle.to_bytes(), self.export.weights).hex(),
-            "the columns, classes or vocabulary": digest(msgspec.msgpack.encode(self.schema)).hex(),
+            "the columns, classes or vocabulary": digest(msgspec.msgpack.encode(schema)).hex(),
         }
 
 

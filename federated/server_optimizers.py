@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from .aggregation import State
 
 
 class ServerOptimizer(Protocol):
+    adaptive: ClassVar[bool]  # it rescales each weight's change
+
     @property
     def learning_rate(self) -> float: ...
 
@@ -20,6 +22,7 @@ class ServerOptimizer(Protocol):
 
 @dataclass(frozen=True)
 class Sgd:
+    adaptive: ClassVar[bool] = False
     learning_rate: float = 1.0
 
     def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
@@ -28,6 +31,7 @@ class Sgd:
 
 @dataclass(frozen=True)
 class Momentum:
+    adaptive: ClassVar[bool] = False
     learning_rate: float = 1.0
     momentum: float = 0.9
 
@@ -38,6 +42,7 @@ class Momentum:
 
 @dataclass(frozen=True)
 class Adagrad:
+    adaptive: ClassVar[bool] = True
     learning_rate: float = 0.03
     epsilon: float = 1e-7
 
@@ -48,6 +53,7 @@ class Adagrad:
 
 @dataclass(frozen=True)
 class Adam:
+    adaptive: ClassVar[bool] = True
     learning_rate: float = 0.01
     momentum: float = 0.9
     beta_2: float = 0.99

@@ -11,7 +11,7 @@ from ..foundation import FedlingError, Refusal
 from . import frames
 from .allegiance import Allegiance
 from .identity import COORDINATOR, Identity
-from .messages import Announce, Dismiss, Message, Standing, Status, Welcome
+from .messages import Announce, Dismiss, Message, Rejoin, Standing, Status, Welcome
 from .node import Connected, Event, Publish, Received, Timer
 from .refusal_log import RefusalLog, printable
 from .transfers import Delivery, Transfers
@@ -145,6 +145,10 @@ class Membership:
             raise FedlingError(
                 f"The coordinator turned this device away: {printable(signed.message.reason)}."
             )
+        if isinstance(signed.message, Rejoin):
+            self._session = os.urandom(8)
+            self.greet(now_s)
+            return None
         if not self._allegiance.has_answered:
             self._log.info("Joined run %s as %r.", leader.run.hex(), self._identity.name)
             self._allegiance.answered()

@@ -149,6 +149,10 @@ class Report(_Message, frozen=True, tag=12):
     last_error: Reason
 
 
+class Rejoin(_Message, frozen=True, tag=13):
+    """Coordinator to device: a status of another session came after yours, so begin a new one."""
+
+
 Message = (
     Announce | Status | Welcome | Invite | Reply | Decline | Nudge | Dismiss | Assign | Partial | Merged
-) | (RollCall | Report)
+) | (RollCall | Report | Rejoin)

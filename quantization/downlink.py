@@ -20,6 +20,9 @@ class Pace:
     round: int
     rounds: int
     participation: float  # the share of the fleet in a round
+    adaptive: bool = (
+        False  # the server's optimizer rescales each weight, and so magnifies noise in quiet ones
+    )
 
     @property
     def often(self) -> bool:

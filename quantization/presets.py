@@ -24,7 +24,7 @@ def auto(coarseness: float = 1.0, importance: str | None = None, dropout: float 
 
     def uplink(layout: Layout, pace: Pace) -> AnyUplink:
         often = pace.often
-        step = coarseness * (4 if often else 4.75) * precision_for(layout, pace)
+        step = coarseness * (4 if often else 4.75 if pace.adaptive else 16) * precision_for(layout, pace)
         score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))
         return (Carried if often else Sampled)(round(4 * math.log2(step)), importance=score)
 

@@ -95,14 +95,16 @@ class TrackingDownlink(Downlink):
         sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=blocks.sizes))
         # Never coarse beside the tensor's own weights, and never too fine to reach them.
         spreads = layout.spreads(progress.weights)[layout.tensor_of_block]
-        coarsest = self.coarseness * (0.5 if pace.often else 1) * spreads
+        coarsest = self.coarseness * (0.5 if pace.often else 1 if pace.adaptive else 0.6) * spreads
         reach = np.maximum.reduceat(np.abs(progress.weights[: layout.size] - space.origin), blocks.starts)
         return np.maximum(np.minimum(sizes, coarsest), reach / 2**13)
 
 
 def _rounds_a_step(pace: Pace) -> float:
     """The rarer a device, the more of its patch is non-zero, and the more a coarser step saves."""
-    return 7 + 8 * pace.participation if pace.often else min(6 * pace.participation**-0.25, 16)
+    if pace.often:
+        return 7 + 8 * pace.participation
+    return min(6 * pace.participation**-0.25, 16) * (1 if pace.adaptive else 2.2)
 
 
 def precision_for(layout: Layout, pace: Pace) -> float:

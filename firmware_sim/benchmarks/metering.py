@@ -14,6 +14,8 @@ from typing import Any
 from ...foundation import FedlingError
 
 PATIENCE_S = 180.0  # for any one thing that is waited for
+PYTHON = (sys.executable, "-P", "-m")
+FEDLING = (*PYTHON, "fedling.cli")
 _SAMPLE_S = 0.1
 _THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -123,6 +125,9 @@ class TreeMeter:
             # The kernel's own high-water marks catch what falls between samples.
             self.peak_bytes = max(self.peak_bytes, now, *(_high_water_bytes(process.pid) for process in tree))
 
+    def resident_bytes(self) -> int:
+        return self._root.memory_info().rss
+
     def _tree(self) -> list[Any]:
         return [self._root, *self._root.children(recursive=True)]
 
@@ -158,8 +163,8 @@ class RoundGate:
         self._listener.close()
 
     @contextlib.contextmanager
-    def held(self, group: ProcessGroup, meanwhile: Callable[[], None]) -> Iterator[int]:
-        """Wait for a round to end, and yield its number of updates. The next begins after the block."""
+    def held(self, group: ProcessGroup, meanwhile: Callable[[], None]) -> Iterator[tuple[int, int]]:
+        """Wait for a round to end, and yield its updates and invitations. The next begins after the block."""
 
         def arrival() -> socket.socket | None:
             try:
@@ -169,11 +174,23 @@ class RoundGate:
 
         with group.wait_for(arrival, "the end of a round") as server:
             server.settimeout(PATIENCE_S)
-            yield int.from_bytes(server.recv(1))
+            updates, _, invited = server.recv(64).partition(b" ")
+            yield int(updates), int(invited or updates)
 
 
-def pass_gate(port: int, updates: int) -> None:
+def pass_gate(port: int, updates: int, invited: int) -> None:
     """The server's half of `RoundGate`."""
     with socket.create_connection(("127.0.0.1", port)) as gate:
-        gate.sendall(bytes([updates]))
+        gate.sendall(f"{updates} {invited}".encode())
         gate.recv(1)
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -5,7 +5,6 @@ Flower runs from an environment of its own; its programs are the `flower_*.txt` 
 """
 
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -23,16 +22,24 @@ import numpy as np
 from ...coordinator import embedded_broker, serve
 from ...foundation import FedlingError
 from ...models import zoo
-from .metering import PATIENCE_S, Child, ProcessGroup, RoundGate, TreeMeter, pass_gate
+from .metering import (
+    FEDLING,
+    PATIENCE_S,
+    PYTHON,
+    Child,
+    ProcessGroup,
+    RoundGate,
+    TreeMeter,
+    free_ports,
+    listens,
+    pass_gate,
+)
 
 DEVICES = 2
 ROWS, FEATURES, CLASSES = 600, 784, 10  # the size of one MNIST client of McMahan et al. (2017)
 BATCH_SIZE, LOCAL_EPOCHS, LEARNING_RATE = 32, 1, 0.05
 SLOW_ROUNDS = 4  # of Flower's default mode, whose rounds take seconds
 WARM_UP_ROUNDS = 1  # it pays for imports, tracing and the first download
-
-_PYTHON = (sys.executable, "-P", "-m")
-_FEDLING = (*_PYTHON, "fedling.cli")
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,7 @@ def _measure(system: str, start: Callable[[_Stage], list[Child]], rounds: int) -
         round_s, cpu_s = [], []
         for _ in range(WARM_UP_ROUNDS + rounds):
             began_s = time.perf_counter()
-            with stage.gate.held(stage.group, sample_memory) as updates:
+            with stage.gate.held(stage.group, sample_memory) as (updates, _):
                 round_s.append(time.perf_counter() - began_s)
                 if updates != DEVICES:
                     raise FedlingError(f"{system} ended a round with {updates} of {DEVICES} updates.")
@@ -151,12 +158,17 @@ def _start_coordinator(stage: _Stage, devices: int) -> str:
         f"local_epochs = {LOCAL_EPOCHS}\nlearning_rate = {LEARNING_RATE}\n"
     )
     url = stage.resources.enter_context(embedded_broker())
-    stage.group.start("coordinator", [*_PYTHON, __name__, url, stage.gate.port])
+    stage.group.start("coordinator", [*PYTHON, __name__, url, stage.gate.port])
     return url
 
 
 def _serve(url: str, gate_port: str) -> None:
-    serve("task.toml", "run", broker=url, on_round=lambda record: pass_gate(int(gate_port), record.updates))
+    serve(
+        "task.toml",
+        "run",
+        broker=url,
+        on_round=lambda record: pass_gate(int(gate_port), record.updates, record.invited),
+    )
 
 
 def _start_device(stage: _Stage, url: str, index: int) -> Child:
@@ -168,12 +180,12 @@ def _start_device(stage: _Stage, url: str, index: int) -> Child:
         "name": name,
         "require": "nothing",
     }
-    return stage.group.start(name, [*_FEDLING, "device", *(f"--{k}={v}" for k, v in options.items())])
+    return stage.group.start(name, [*FEDLING, "device", *(f"--{k}={v}" for k, v in options.items())])
 
 
 def _help_s() -> float:
     began_s = time.perf_counter()
-    subprocess.run([*_FEDLING, "--help"], capture_output=True, timeout=PATIENCE_S, check=True)
+    subprocess.run([*FEDLING, "--help"], capture_output=True, timeout=PATIENCE_S, check=True)
     return time.perf_counter() - began_s
 
 
@@ -191,10 +203,10 @@ def _start_flower(python: Path, stage: _Stage) -> list[Child]:
         command = [python.with_name(program), *arguments]
         return stage.group.start(name, command, _flower_env(python, stage.folder / name))
 
-    app, (link, *ports) = _write_flower_app(stage), _free_ports(1 + DEVICES)
+    app, (link, *ports) = _write_flower_app(stage), free_ports(1 + DEVICES)
     listen = ("--insecure", "--host=127.0.0.1", "--port")
     start("superlink", "flower-superlink", *listen, link, "--disable-runtime-dependency-installation")
-    stage.group.wait_for(partial(_listens, link), "the SuperLink's start")
+    stage.group.wait_for(partial(listens, link), "the SuperLink's start")
     to_link = f"--superlink=127.0.0.1:{link}"
     nodes = [
         start(path.stem, "flower-supernode", *listen, port, to_link, f'--node-config=data="{path}"')
@@ -213,9 +225,9 @@ def _start_legacy_flower(python: Path, stage: _Stage) -> list[Child]:
         command = [python, app / script, f"127.0.0.1:{port}", *arguments]
         return stage.group.start(name, command, _flower_env(python, stage.folder / name))
 
-    app, (port,) = _write_flower_app(stage), _free_ports(1)
+    app, (port,) = _write_flower_app(stage), free_ports(1)
     start("server", "flower_start_server.py")
-    stage.group.wait_for(partial(_listens, port), "the start of Flower's server")
+    stage.group.wait_for(partial(listens, port), "the start of Flower's server")
     return [start(path.stem, "flower_start_client.py", path) for path in stage.data]
 
 
@@ -245,17 +257,6 @@ def _flower_env(python: Path, home: Path) -> dict[str, str]:
         "TMPDIR": str(home.parent),  # TensorFlow leaves files there when it is killed
         "no_proxy": "127.0.0.1",
     }
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import quantization
 from ...coordinator import Coordinator, Training
-from ...experiment import Prepared, RoundRecord
+from ...experiment import Prepared, RoundRecord, Task
 from ...foundation import FedlingError, digest, write_atomically
 from ...models.data import Source, device_sources
 from ...protocol import Identity, Keys
@@ -58,7 +58,21 @@ class Setup:
         test = self.prepared.test
         assert test
         test_digest = digest(*(array.tobytes() for array in test.x + test.y)).hex()
-        return self.prepared.fingerprint() | check_data(self.prepared, self.sources) | {"test": test_digest}
+        contents = {
+            key: value for key, value in self.prepared.fingerprint().items() if not key.startswith("[")
+        }
+        return contents | check_data(self.prepared, self.sources) | {"test": test_digest}
+
+
+def _changed_keys(task: Task, method: str) -> dict[str, object]:
+    """Keys at their defaults are left out, so that a new key in Fedling does not void finished trials."""
+    tables = ["training", "aggregation", "simulation", *(["compression"] if method == OURS else [])]
+    return {
+        key.name: value
+        for table in (getattr(task, name) for name in tables)
+        for key in msgspec.structs.fields(table)
+        if (value := getattr(table, key.name)) != key.default
+    }
 
 
 class Trial:
@@ -69,16 +83,15 @@ class Trial:
         self._task = msgspec.structs.replace(task, training=msgspec.structs.replace(task.training, **rates))
         # Fedling's own codec is the thing under test, so its trials also depend on its code.
         code = sorted(Path(quantization.__file__).parent.glob("*.py")) if method == OURS else []
-        same = {key: value for key, value in setup.fingerprint.items() if not key.startswith("[compression]")}
         identity = (
-            same,
-            self._task.training,
-            method == OURS and task.compression,
+            setup.fingerprint,
+            _changed_keys(self._task, method),
             method,
             setting,
             setup.metric,
+            setup.validate,
         )
-        name = digest(msgspec.json.encode((identity, setup.validate)), *(path.read_bytes() for path in code))
+        name = digest(msgspec.json.encode(identity), *(path.read_bytes() for path in code))
         self._path = setup.cache / f"{name.hex()}.json"
         self._curve = (
             msgspec.json.decode(self._path.read_bytes(), type=_Curve) if self._path.exists() else _Curve()

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedling.experiment import RunFolder, init, load_task
+from fedling.experiment import RunFolder, init, load_task, prepare
 from fedling.experiment.report import render_report
 from fedling.firmware_sim import simulate
 from fedling.foundation import FedlingError
@@ -79,3 +79,7 @@ def test_names_and_reasons_stay_text_in_the_report(finished):
     page = render_report("<b>run</b>", summary, history)
     assert "&lt;script&gt;a" in page and not any(tag in page for tag in ("<script", "<img", "<b>"))
     assert page.count("<svg") == 4
+
+
+def test_a_task_is_the_same_however_its_defaults_are_spelled(task):
+    assert prepare(task).fingerprint() == prepare(load_task(task, data={"holdout": float("0")})).fingerprint()

@@ -1,0 +1,82 @@
+"""What one update costs the coordinator, from its frame to the sum."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...coordinator.switchboard import take_frame
+from ...coordinator.tally import Tally
+from ...federated import RULES, Compressed, LocalResult, LocalSgd, Order, layout_of
+from ...models.bundle import Export
+from ...models.examples import Examples
+from ...models.trainer import Trainer
+from ...protocol import Identity, Keys, frames
+from ...protocol.keys import seal
+from ...protocol.messages import Reply
+from ...protocol.transfers import Transfers
+from ...quantization import Pace, auto
+from ..simulation import IN_MEMORY
+
+_DISTINCT = 16  # devices that really train
+_CASES = {
+    "often": Pace(50, 100, 1.0),
+    "rarely": Pace(50, 100, 0.1),
+    "rarely, with Adam": Pace(50, 100, 0.1, adaptive=True),
+}
+
+
+@dataclass(frozen=True)
+class Intake:
+    case: str
+    update_bytes: float
+    updates_per_cpu_s: float
+
+
+def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake]:
+    """Parsing, checking the signature, unsealing, decoding, clipping and adding, for each case of `auto`."""
+    bundle, layout, rng = exported.bundle, layout_of(exported.bundle), np.random.default_rng(0)
+    trainer, results = Trainer(bundle), []
+    for _ in range(_DISTINCT):
+        batches = np.array_split(rng.permutation(len(data)), -(-len(data) // bundle.batch_size))
+        fit = trainer.fit(exported.weights, data, batches, 0.05, rng=rng)
+        results.append(
+            LocalResult(len(data), np.array([fit.loss_sum, fit.rows]), fit.weights - exported.weights)
+        )
+
+    coordinator, device, epoch = (
+        Identity("@coordinator", Keys.generate(), IN_MEMORY),
+        Keys.generate(),
+        bytes(8),
+    )
+    aggregator, state, measured = Compressed(RULES["clipped_mean"], auto().uplink), {}, []
+    for case, pace in [("", _CASES["often"]), *_CASES.items()]:  # the first sets the caps
+        count = updates if case else _DISTINCT
+        order = Order(LocalSgd(0.05), aggregator.upload(state, layout, pace), 0)
+        coded = [order.encode_result(result, None, layout, rng)[0] for result in results]
+        replies = []
+        for number in range(count):
+            topic = IN_MEMORY.topics.up(name := f"device-{number}")
+            sealed = seal(
+                coded[number % _DISTINCT], coordinator.keys.sealing_key, frames.seal_context(topic, epoch, 1)
+            )
+            replies.append(
+                (name, frames.signed_frame(device, frames.context(topic, epoch), Reply(1), [sealed]))
+            )
+
+        tally, transfers = (
+            Tally(coordinator, epoch, 1, order, bundle, aggregator.zero(state, layout)),
+            Transfers(),
+        )
+        began_s = time.process_time()
+        for name, frame in replies:
+            context = frames.context(IN_MEMORY.topics.up(name), epoch)
+            heard = take_frame(
+                name, frames.parse(frame), device.verifying_key, context, transfers, lambda *_: 2**20, 0
+            )
+            if refusal := tally.take(heard):
+                raise RuntimeError(refusal)
+        state = tally.accumulator.report().state
+        rate = count / (time.process_time() - began_s)
+        measured.append(Intake(case, float(np.mean(list(map(len, coded)))), rate))
+    return measured[1:]

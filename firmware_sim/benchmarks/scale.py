@@ -1,0 +1,223 @@
+"""How far one coordinator goes: real processes and an enrolled fleet, through Mosquitto with mutual TLS."""
+
+import logging
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...coordinator import Fleet, fleet_status, serve
+from ...coordinator.fleet.mosquitto import find_mosquitto
+from ...experiment import RunFolder, export
+from ...models.bundle import Export
+from ...models.examples import Examples
+from ...protocol import Broker, Identity, MqttDriver
+from ...protocol.identity import COORDINATOR, OPERATOR
+from ...protocol.node import Action, Address, Event, Received, Timer
+from .intake import Intake, intake
+from .metering import (
+    FEDLING,
+    PYTHON,
+    Child,
+    ProcessGroup,
+    RoundGate,
+    TreeMeter,
+    free_ports,
+    listens,
+    pass_gate,
+)
+
+log = logging.getLogger(__name__)
+
+DEVICES_A_PROCESS = 2500
+LARGE, TINY = (784, 1.0), (8, 0.05)  # the features and size of the zoo's MLP: 199,210 and 310 parameters
+
+
+@dataclass(frozen=True)
+class Round:
+    updates: int
+    invited: int
+    wall_s: float
+    cpu_s: float  # the coordinator's
+    resident_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Crowd:
+    connected: int
+    parameters: int
+    rounds: list[Round]  # after the first, which also pays for joining
+
+    @property
+    def updates_per_cpu_s(self) -> float:
+        """Of all that the coordinator does: inviting, sending the model, TLS, intake, the checkpoint."""
+        return sum(r.updates for r in self.rounds) / sum(r.cpu_s for r in self.rounds)
+
+
+@dataclass(frozen=True)
+class Endurance:
+    rounds: int
+    round_s: float  # the median
+    resident_bytes: tuple[int, int]  # the coordinator's, after a tenth of the rounds and at the end
+    device_resident_bytes: tuple[int, int]
+    checkpoint_files: int
+    retained_messages: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    folder: Path
+    fleet: Fleet
+    group: ProcessGroup
+
+    def identity(self, number: int) -> Path:
+        return self.fleet.path / "identities" / f"device-{number}.json"
+
+    def start_device(self, number: int) -> Child:
+        files = {"identity": self.identity(number), "data": "data.npz", "state": f"state-{number}"}
+        options = [f"--{key}={value}" for key, value in files.items()]
+        return self.group.start(f"device-{number}", [*FEDLING, "device", "--require=nothing", *options])
+
+
+@contextmanager
+def stage(devices: int, **broker: Any) -> Iterator[Stage]:
+    """An enrolled fleet whose broker runs."""
+    find_mosquitto()
+    with tempfile.TemporaryDirectory(prefix="fedling-") as name, ProcessGroup(folder := Path(name)) as group:
+        (port,) = free_ports(1)
+        fleet = Fleet.create(folder / "fleet", Broker("127.0.0.1", port, **broker))
+        fleet.enroll(fleet.numbered("device-", devices))
+        group.start("broker", [*FEDLING, "broker", "--fleet", fleet.path])
+        group.wait_for(lambda: listens(port), "the broker's start")
+        yield Stage(folder, fleet, group)
+
+
+def write_task(folder: Path, model: tuple[int, float], rows: int, **training: float) -> int:
+    """And its data and bundle. Returns the model's parameters."""
+    (features, size), rng = model, np.random.default_rng(0)
+    patterns, y = rng.random((10, features)) < 0.2, np.arange(rows) % 10
+    np.savez(folder / "data.npz", x=(patterns[y] * rng.random((rows, features))).astype(np.float32), y=y)
+    keys = "".join(f"{key} = {value}\n" for key, value in (training | {"deliver_every": 0}).items())
+    (folder / "task.toml").write_text(
+        f'[model]\nsource = "mlp"\nsize = {size}\n[data]\ntest = "data.npz"\n[training]\n{keys}'
+    )
+    return export(folder, folder / "model.fedling").bundle.parameters
+
+
+def large_intake() -> list[Intake]:
+    with tempfile.TemporaryDirectory(prefix="fedling-") as name:
+        write_task(folder := Path(name), LARGE, 600)
+        with np.load(folder / "data.npz") as data:
+            return intake(Export.load(folder / "model.fedling"), Examples((data["x"],), (data["y"],)))
+
+
+def crowd(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[Crowd]:
+    """All devices stay connected, and for each cohort a new coordinator runs some rounds."""
+    results = []
+    with stage(devices) as staged:
+        processes = math.ceil(devices / DEVICES_A_PROCESS)
+        write_task(staged.folder, LARGE, 600)
+        for index in range(processes):
+            arguments = ("data.npz", staged.identity(1).parent, index, processes)
+            staged.group.start(f"crowd-{index}", [*PYTHON, f"{__package__}.crowd", *arguments])
+
+        def online() -> int:
+            return sum(device.state == "online" for device in fleet_status(staged.fleet.path))
+
+        staged.group.wait_for(lambda: online() == devices, f"{devices} connections")
+        for cohort in cohorts:
+            log.info("%d devices are connected. Running rounds of %d.", devices, cohort)
+            parameters = write_task(
+                staged.folder,
+                LARGE,
+                600,
+                rounds=rounds + 2,
+                devices_per_round=cohort,
+                wait_for_devices=devices,
+                evaluate_every=1000,
+            )
+            measured = list(_rounds(staged, f"run-{cohort}", rounds + 1))[1:]
+            results.append(Crowd(online(), parameters, measured))
+    return results
+
+
+def endurance(rounds: int, devices: int = 10) -> Endurance:
+    """Trivial training on real `fedling device` processes, so that a round's time is its overhead."""
+    with stage(devices) as staged:
+        write_task(staged.folder, TINY, 10, rounds=rounds + 1, devices_per_round=devices)
+        children = [staged.start_device(number + 1) for number in range(devices)]
+        meters = [TreeMeter(child.process.pid) for child in children]
+        measured, on_devices = [], []
+        for number, one in enumerate(_rounds(staged, "run", rounds), 1):
+            measured.append(one)
+            if number in (math.ceil(rounds / 10), rounds):
+                on_devices.append(max(meter.resident_bytes() for meter in meters))
+        staged.group.end(children[0])  # whose identity counts retained messages
+        return Endurance(
+            len(measured),
+            statistics.median(one.wall_s for one in measured),
+            (measured[math.ceil(rounds / 10) - 1].resident_bytes, measured[-1].resident_bytes),
+            (on_devices[0], on_devices[-1]),
+            len(RunFolder(staged.folder / "run").earlier.kept()),
+            _retained_messages(staged),
+        )
+
+
+def _rounds(staged: Stage, out: str, count: int) -> Iterator[Round]:
+    with RoundGate() as gate:
+        coordinator = staged.group.start(out, [*PYTHON, __name__, out, gate.port])
+        meter, spent_s = TreeMeter(coordinator.process.pid), 0.0
+        for number in range(count):
+            began_s = time.perf_counter()
+            with gate.held(staged.group, lambda: None) as (updates, invited):
+                wall_s, cpu_s = time.perf_counter() - began_s, meter.cpu_s() - spent_s
+                meter.sample_memory()
+                yield Round(updates, invited, wall_s, cpu_s, meter.resident_bytes(), meter.peak_bytes)
+                spent_s += cpu_s
+                if number == count - 1:
+                    staged.group.end(coordinator)
+
+
+class _RetainedCounter:
+    """A node that notes what the broker hands a new subscriber as retained."""
+
+    def __init__(self, prefix: str) -> None:
+        self.address, self.topics = Address("counter", (f"{prefix}/#",)), set[str]()
+        self.wake_at_s, self.finished = math.inf, False
+
+    def handle(self, event: Event, now_s: float) -> list[Action]:
+        if isinstance(event, Received) and event.retained:
+            self.topics.add(event.topic)
+        self.wake_at_s, self.finished = now_s + 0.5, isinstance(event, Timer)
+        return []
+
+    def stop(self) -> None:
+        """It has no jobs."""
+
+
+def _retained_messages(staged: Stage) -> int:
+    """On the topics of the coordinator, the operator and one device."""
+    identities = [*map(staged.fleet.identity, (COORDINATOR, OPERATOR)), Identity.load(staged.identity(1))]
+    counters = [_RetainedCounter(identity.broker.prefix) for identity in identities]
+    MqttDriver([identity.broker for identity in identities], counters).run()
+    return len({topic for counter in counters for topic in counter.topics})
+
+
+def _serve(out: str, gate_port: str) -> None:
+    def on_round(record: Any) -> None:
+        pass_gate(int(gate_port), record.updates, record.invited)
+
+    serve("task.toml", out, fleet="fleet", bundle="model.fedling", on_round=on_round)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
