@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint wheels
 
 demo: .venv/.demo
 	$(BIN)/fedling demo
@@ -12,6 +12,10 @@ test: .venv/.dev .venv-tflite/.ready
 
 test-slow: .venv/.dev .venv-tflite/.ready
 	$(BIN)/pytest -q -m slow
+
+MACHINE ?= aarch64
+wheels: | $(BIN)/pip
+	deploy/make_wheels $(BIN)/python wheels $(MACHINE)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

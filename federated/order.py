@@ -42,7 +42,7 @@ def layout_of(bundle: Bundle) -> Layout:
     return Layout(shapes, bundle.size - bundle.trainable_size)
 
 
-class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Order(msgspec.Struct, frozen=True, array_like=True):
     work: AnyWork
     upload: Upload
     seed: Annotated[int, Meta(ge=0)]

@@ -12,7 +12,7 @@ from ..quantization import AnyUplink, Layout, Trained, length, steps
 _Code = Annotated[int, Meta(ge=-steps.LIMIT, le=steps.LIMIT)]
 
 
-class Upload(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Upload(msgspec.Struct, frozen=True, array_like=True):
     codec: AnyUplink
     caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
 

@@ -15,7 +15,7 @@ Spread = Annotated[int, Meta(ge=0, le=600_000)]  # devices answer at a random ti
 Reason = Annotated[str, Meta(max_length=MAX_REASON_CHARACTERS)]
 
 
-class _Message(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class _Message(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 

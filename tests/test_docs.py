@@ -20,6 +20,12 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # CI itself runs `make test`, and tests/test_installed.py runs the rest of these.
 RUN_ELSEWHERE = re.compile(r"^(make |source \.venv|fedling keyboard runs/).*$", re.MULTILINE)
+SHORTER = {
+    "bandwidth": "--seeds 1 --rounds 5 --method fedling",
+    "wire": "--rounds 5",
+    "scale": "--devices 100 --rounds 20",
+    "speed": "--steps-only maintenance",
+}
 
 
 def blocks(page, language):
@@ -43,8 +49,16 @@ def run(command, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "(?:sh|python)")], ids=lambda page: page.name
 )
-def test_what_a_page_shows_runs(page, tmp_path):
+def test_what_a_page_shows_runs(page, tmp_path, program):
+    program("mosquitto")
     script = RUN_ELSEWHERE.sub("", "".join(blocks(page, "sh"))).replace("1883", str(free_port()))
+    # The fleet stays on loopback, services are written but not installed, and benchmarks are cut short.
+    script = script.replace("hub.local", f"127.0.0.1 --port {free_port()}")
+    script = re.sub(r"^sudo (fedling service .*)$", r"\1 --write-to units", script, flags=re.MULTILINE)
+    for command, options in SHORTER.items():
+        script = re.sub(
+            rf"^(fedling bench {command}\b[^#\n]*)", rf"\1 {options} ", script, flags=re.MULTILINE
+        )
     run(["bash", "-e", "-c", script], tmp_path)
     run([sys.executable, "-c", "".join(blocks(page, "python"))], tmp_path)
 

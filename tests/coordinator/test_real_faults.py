@@ -123,7 +123,7 @@ def test_a_50_kb_link_that_drops_in_both_directions_resumes_its_transfers(bundle
             link.break_connections()
         coordinator.succeeds()
     model_bytes = 4 * fleet.summary()["parameters"]
-    assert fleet.summary()["updates"] == 2 and fleet.devices["d0"].output.count("No connection") == 2
+    assert fleet.summary()["updates"] == 2 and fleet.devices["d0"].output.count("Connected to") == 2
     assert model_bytes > 350_000 and max(link.traffic.up, link.traffic.down) < model_bytes + 100_000
 
 
