@@ -1,6 +1,8 @@
 """Fedling as users get it: built, installed away from the checkout, and run in full."""
 
 import json
+import os
+import platform
 import re
 import shutil
 import subprocess
@@ -68,10 +70,11 @@ def test_an_installed_copy_runs_a_demo_beside_a_users_own_modules(source, demo, 
     call(tmp_path / "env/bin/fedling", "init", "mine", cwd=tmp_path)
 
 
-def test_a_device_install_is_small_and_trains_the_keyboard_in_little_memory(
-    wheel, tmp_path, mosquitto, start
-):
-    packages = install(tmp_path / "env", wheel)
+def test_a_device_install_is_small_and_trains_the_keyboard_in_little_memory(tmp_path, mosquitto, start):
+    call(ROOT / "deploy/make_wheels", sys.executable, tmp_path / "wheels", platform.machine())
+    places = {"PYTHON": sys.executable, "PREFIX": str(tmp_path / "env"), "BIN": str(tmp_path)}
+    assert "0.1.0" in call("sh", tmp_path / "wheels/install", env=os.environ | places)
+    packages = next(tmp_path.glob("env/lib/*/site-packages"))
     assert not list(packages.glob("tensorflow*")) and not list(packages.glob("keras*"))
     assert sum(path.stat().st_size for path in packages.rglob("*")) < 150e6
 
