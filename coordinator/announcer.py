@@ -72,7 +72,7 @@ class Announcer:
         self._identity.check(COORDINATOR, other.verifying_key, other.card)
         if other.epoch == self.epoch and other.verifying_key == self._identity.keys.verifying_key:
             self._announce_at_s = due_s  # an earlier one of ours
-        elif (other.verifying_key, other.run) != (self._identity.keys.verifying_key, self._run):
+        else:
             if not other.finished and now_s - self._started_s < min(NEWCOMER_S, other.uptime_ms / 1000):
                 raise FedlingError(
                     f"Another coordinator leads the fleet on {self._topic}. Stop it, or give this run a "

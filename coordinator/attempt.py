@@ -20,8 +20,8 @@ from .training import Call
 from .worker import Batch
 
 PATCH_SHARE = 0.65  # of a budget that is too small for both directions
-SPARE_BYTES = 250  # of a budget, for a nudge or two
-CHECK_BYTES = 350  # held back, for asking a device that did not answer whether it is still there
+WANTS_SHARE = 0.01  # of a budget, for pulling the chunks of an answer
+NUDGE_BYTES = 300  # a nudge and the status that answers it, beside their topics
 WORKER_PATIENCE = 3  # nudges, after which an answer that has not come through a worker counts against it
 
 
@@ -29,7 +29,8 @@ WORKER_PATIENCE = 3  # nudges, after which an answer that has not come through a
 class _Sent:
     model: bytes  # what the device will hold
     allowance_bytes: int | None
-    nudges: int = 0
+    wants_bytes: int  # about what pulling the invitation took
+    repeats: int = 0  # how often it may have sent its answer again
 
 
 class Attempt:
@@ -55,9 +56,9 @@ class Attempt:
         return min(self.exchange.wake_at_s, self._shards.wake_at_s)
 
     def begin(self, rule: str | None, now_s: float) -> None:
-        """Workers that are online take the answers, if they can run the `rule`."""
+        """Workers that are online take the answers, if they can run the `rule` and no budget holds."""
         cohort = self.exchange.invited
-        if rule and self._board.roster.workers:
+        if rule and self._board.roster.workers and self._budget.most_bytes == math.inf:
             self._shards.assign(cohort, rule, self.call.collect.state, self.call.assets.blobs[0], now_s)
         else:
             self._invite_all(cohort, now_s)
@@ -65,8 +66,8 @@ class Attempt:
     def tick(self, now_s: float) -> None:
         self._shards.tick(now_s)
         for name in self.exchange.due_nudges(now_s):
-            if not self._board.transfers.receiving(name):
-                self._nudge(name)
+            if self._board.transfers.receiving(name) or self._nudge(name, now_s):
+                self.exchange.nudged(name, now_s)
 
     def wanted(self, name: str, message: Message) -> int | None:
         if name in WORKERS:
@@ -93,7 +94,8 @@ class Attempt:
             case Reply(exchange.number) | Decline(exchange.number) if name not in self._shards.worker_of:
                 standing = heard.message.standing if isinstance(heard.message, Decline) else None
                 self._answered(name, self.tally.take(heard), standing, now_s)
-                self._refund(name, sum(map(len, heard.parts)), now_s)
+                if standing is None:
+                    self._refund(name, sum(map(len, heard.parts)), now_s)
 
     def drop(self, names: set[str], why: str) -> None:
         for name in names & self.exchange.awaited.keys():
@@ -106,7 +108,7 @@ class Attempt:
             self._budget.debit(name, -int(left_bytes), now_s)
         self._board.left_bytes = {}
         for name in self.exchange.awaited:
-            self._budget.debit(name, CHECK_BYTES, now_s)
+            self._budget.debit(name, self._nudge_bytes(name), now_s)
             self._board.lose(
                 name
             )  # not drawn again until it answers, as one that is merely slow does at once
@@ -122,37 +124,54 @@ class Attempt:
         board, call, topic = self._board, self.call, self._board.topics.down(name)
         member, via = board.roster.members[name], self._shards.via(name)
         assets = call.assets.missing_from(member.assets)
-        left_bytes, allowance = self._budget.left_bytes(name, now_s) - CHECK_BYTES, None
-        fixed_bytes = sum(map(len, assets)) + len(self._order) + (64 if via else 0) + SPARE_BYTES
+        left_bytes, allowance = self._left_bytes(name, now_s), None
+        fixed_bytes = sum(map(len, assets)) + len(self._order)
         least_reply_bytes = most_bytes(topic, self.tally.order.least_result_bytes(self.tally.bundle)) + 16
-        room = room_for_parts(topic, left_bytes - least_reply_bytes) - fixed_bytes
+        room = room_for_parts(topic, (1 - WANTS_SHARE) * left_bytes - least_reply_bytes) - fixed_bytes
         # In round numbers, so that devices at one version share a partial patch.
         patch = self._history.patch_from(
             member.model, room if room == math.inf else PATCH_SHARE * room // 64 * 64
         )
         if left_bytes < math.inf:
             if len(patch.content) > room:
+                self._budget.lacks_room(name)
                 self._answered(name, "its byte budget has no room for this round", None, now_s, reached=False)
                 return
             down_bytes = most_bytes(topic, fixed_bytes + len(patch.content))
-            allowance = int(
-                min(left_bytes - down_bytes, least_reply_bytes + self.tally.layout.size + SPARE_BYTES)
+            most_useful = least_reply_bytes + (
+                self.tally.layout.size if self.tally.order.work.makes_update else 0
             )
+            allowance = int(min((1 - WANTS_SHARE) * left_bytes - down_bytes, 2 * most_useful))
+            down_bytes += int(WANTS_SHARE * allowance)
             self._budget.debit(name, down_bytes + allowance, now_s)
             board.left_bytes[name] = board.left_bytes.get(name, 0) + down_bytes
         parts = [patch.content, *assets]
         if not member.model:
             self.first_download_bytes += sum(map(len, parts))
-        self._sent[name] = _Sent(patch.result, allowance)
+        self._sent[name] = _Sent(patch.result, allowance, int(WANTS_SHARE * sum(map(len, parts))))
         model, accepted_round = call.assets.name_of(patch.result), call.accepted_rounds.get(name, 0)
         invite = Invite(
             self.exchange.number, call.round, patch.base, model, accepted_round, self._order, allowance, via
         )
         board.send(name, invite, parts)
 
-    def _nudge(self, name: str, *, repeat: bool = False) -> None:
-        self._sent[name].nudges += 1
-        self._board.send(name, Nudge(self.exchange.number, repeat, name not in self._shards.worker_of))
+    def _nudge(self, name: str, now_s: float, *, repeat: bool = False) -> bool:
+        """Unless the device's budget has no room for it."""
+        if self._left_bytes(name, now_s) < self._nudge_bytes(name):
+            return False
+        self._budget.debit(name, self._nudge_bytes(name), now_s)
+        self._sent[name].repeats += 1
+        self._board.send(
+            name, Nudge(self.exchange.number, repeat, name not in self._shards.worker_of), paid=True
+        )
+        return True
+
+    def _nudge_bytes(self, name: str) -> int:
+        return NUDGE_BYTES + 2 * len(self._board.topics.down(name))
+
+    def _left_bytes(self, name: str, now_s: float) -> float:
+        """One nudge is held back, for asking a device that did not answer whether it is still there."""
+        return self._budget.left_bytes(name, now_s) - self._nudge_bytes(name)
 
     def _ask_again(self, name: str, now_s: float) -> None:
         """The device has answered. MQTT keeps order, so unless a worker has that answer it was lost."""
@@ -161,18 +180,20 @@ class Attempt:
         if worker and self._unheard_answers[name] > WORKER_PATIENCE:
             self._shards.give_up(worker, "answers do not come through it", now_s)
         elif not self._board.transfers.receiving(name) and (not worker or self._unheard_answers[name] > 1):
-            self._nudge(name, repeat=True)
+            self._nudge(name, now_s, repeat=True)
 
     def _redirect(self, names: Sequence[str], now_s: float) -> None:
         for name in filter(self.exchange.awaited.__contains__, names):
             if name in self._sent:
-                self._nudge(name, repeat=True)
+                self._nudge(name, now_s, repeat=True)
             else:
                 self._invite(name, now_s)
 
     def _take_batch(self, batch: Batch, now_s: float) -> None:
         if not batch.answers.keys() <= self.exchange.awaited.keys() & self._sent.keys():
             raise Refusal("its sum holds an answer that is no longer awaited")
+        if not self._board.roster.revoked().isdisjoint(batch.answers):
+            raise Refusal("its sum holds a revoked device's answer")
         self.tally.accumulator.merge(batch.sums)
         self._board.traffic.up += batch.traffic.up
         self._board.traffic.down += batch.traffic.down
@@ -192,8 +213,10 @@ class Attempt:
         self.exchange.answer(name, refusal)
 
     def _refund(self, name: str, reply_bytes: int, now_s: float) -> None:
-        """Each nudge may have drawn one more copy of the answer, or a status."""
+        """Each nudge may have drawn one more copy of the answer."""
         sent = self._sent[name]
         if sent.allowance_bytes is not None:
-            most = (1 + sent.nudges) * most_bytes(self._board.topics.up(name), max(reply_bytes, SPARE_BYTES))
+            most = (1 + sent.repeats) * most_bytes(
+                self._board.topics.up(name), reply_bytes + sent.wants_bytes
+            )
             self._budget.debit(name, -max(sent.allowance_bytes - most, 0), now_s)

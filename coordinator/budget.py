@@ -28,7 +28,7 @@ class Budget:
         self._offset_s: float | None = None
         self._turn: object = None
         self._in_turn = Counter[str]()
-        self._usual: dict[str, int] = {}  # what each device's last round cost
+        self._usual: dict[str, float] = {}  # what each device's last round cost
 
     @property
     def most_bytes(self) -> float:
@@ -47,8 +47,14 @@ class Budget:
         """Those whose day has room for a round like their last."""
         if self._day_bytes == math.inf:
             return names
-        needs = ((name, 1.25 * (self._in_turn[name] or self._usual.get(name, first_bytes))) for name in names)
+        needs = (
+            (name, 1.25 * max(self._in_turn[name], self._usual.get(name, first_bytes))) for name in names
+        )
         return {name for name, need in needs if self._left_today(name, now_s) >= min(need, self.most_bytes)}
+
+    def lacks_room(self, name: str) -> None:
+        """Its need was judged too low, so it waits until its day has room for any round."""
+        self._usual[name] = self.most_bytes
 
     def next_hour_s(self, now_s: float) -> float:
         if self._day_bytes == math.inf:
@@ -64,7 +70,8 @@ class Budget:
         if count < 0:  # to the hour that holds the debit, so that both expire together
             hour = max((held for held, spent in hours.items() if name in spent), default=hour)
         spent = hours.setdefault(hour, {})
-        spent[name], self._changed = max(spent.get(name, 0) + count, 0), True
+        spent[name] = max(spent.get(name, 0) + count, 0)
+        self._changed |= count > 0  # a refund can wait for the next debit
 
     def flush(self) -> None:
         if self._changed:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 SETTLE_S = 1.5  # devices that start together all get into the first draw
 MAX_SETTLE_S = 15.0
 QUIET_WAIT_S = 3.0
+REVISIT_S = 600.0  # between tries at handing the final model to a device that did not take it
 MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery goes in turns
 MAX_HELD_UPDATES = 64  # a larger cohort is preceded by a pilot, if its aggregator would hold every update
 PILOT_DEVICES = 24
@@ -53,7 +54,8 @@ class Coordinator:
         self._call: Call | None = None  # waiting for devices
         self._attempt: Attempt | None = None
         self._is_pilot = self._piloted = False
-        self._visited: set[tuple[str, bytes]] = set()  # by the delivery in hand: names and sessions
+        self._visited: set[tuple[str, bytes, int]] = set()  # by the delivery in hand
+        self._revisit_at_s = -math.inf
         self._exchanges = self._failed_attempts = self._refused_attempts = self._late_attempts = 0
         self._jobs: list[Action] = []
         self._look_at_s = self._say_waiting_at_s = math.inf
@@ -164,21 +166,27 @@ class Coordinator:
         if now_s < self._look_at_s:
             return
         self._look_at_s = math.inf
+        if call.audience is Audience.NEWCOMERS and now_s >= self._revisit_at_s:
+            self._visited, self._revisit_at_s = set(), now_s + REVISIT_S
         if cohort := self._cohort(call, able):
             self._open(call, cohort, now_s)
         elif call.audience is Audience.ALL:
             self._call = None
             self._advance(Outcome(None, 0, [], {}, self.spent()))
+        else:
+            self._look_at_s = self._revisit_at_s
 
     def _cohort(self, call: Call, able: set[str]) -> list[str]:
-        if call.audience in (Audience.COHORT, Audience.SURVEY):
+        if not call.audience.is_delivery:
             size = MAX_SURVEY if call.audience is Audience.SURVEY else self._settings.devices_per_round
             return draw(able, size, self._settings.seed, call.round, self._failed_attempts)
         wanted, members = (call.assets.digests, call.collect.model.digest), self._board.roster.members
-        lacking = {(name, m.session) for name in able if ((m := members[name]).assets, m.model) != wanted}
-        turn = sorted(lacking - self._visited)[:MAX_SURVEY]
+        lacking = {name for name in able if (members[name].assets, members[name].model) != wanted}
+        # A budget's short patch changes what a device holds, and so earns it another turn.
+        visits = {(name, members[name].model, members[name].connections) for name in lacking}
+        turn = sorted(visits - self._visited)[:MAX_SURVEY]
         self._visited.update(turn)
-        return [name for name, _ in turn]
+        return [name for name, *_ in turn]
 
     def _open(self, call: Call, cohort: list[str], now_s: float) -> None:
         board, training = self._board, self._training
@@ -187,8 +195,10 @@ class Coordinator:
         if self._is_pilot:
             cohort = draw(cohort, PILOT_DEVICES, self._settings.seed, self._failed_attempts)
         self._history.advance(call.collect.model, {member.model for member in board.roster.members.values()})
-        self._budget.begin((call.round, self._failed_attempts))
         self._exchanges += 1
+        self._budget.begin(
+            self._exchanges if call.audience.is_delivery else (call.round, self._failed_attempts)
+        )
         deadline_s = self._settings.deadline_s * min(2**self._late_attempts, MAX_DEADLINE_GROWTH)
         exchange = Exchange(self._exchanges, cohort, now_s, deadline_s)
         tally = Tally(board.identity, board.epoch, exchange.number, order, call.assets.bundle, accumulator)
@@ -209,7 +219,7 @@ class Coordinator:
         self._elapsed_s = now_s - (self._began_s or 0)
         refused = exchange.refused | dict.fromkeys(exchange.awaited, "it did not answer in time")
         quorum = self._quorum_of(len(exchange.invited))
-        if call.audience in (Audience.ALL, Audience.NEWCOMERS):
+        if call.audience.is_delivery:
             self._wait(call, now_s)
         elif len(exchange.accepted) < quorum:
             self._retry(attempt, quorum, refused, now_s)

@@ -94,11 +94,11 @@ class Switchboard:
         for _ in self.roster.online:
             self.traffic.count_down(publish.topic, len(publish.payload))
 
-    def send(self, name: str, message: Message, parts: Sequence[bytes] = ()) -> None:
-        """As part of an exchange."""
+    def send(self, name: str, message: Message, parts: Sequence[bytes] = (), *, paid: bool = False) -> None:
+        """As part of an exchange: within `left_bytes`, unless it is `paid` for already."""
         described = self.transfers.offer(name, parts) if parts else ()
         frame = self._signed(name, self.roster.members[name].session, message, described)
-        self._publish(name, frame, budgeted=True)
+        self._publish(name, frame, budgeted=not paid)
 
     def receive(self, event: Received, wanted: Wanted, now_s: float) -> Heard | None:
         name = self.topics.sender(event.topic)

@@ -49,6 +49,10 @@ class Audience(enum.Enum):
     ALL = enum.auto()  # each online device that lacks the model; none need answer
     NEWCOMERS = enum.auto()  # the same, for ever, as they come
 
+    @property
+    def is_delivery(self) -> bool:
+        return self in (Audience.ALL, Audience.NEWCOMERS)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -107,13 +111,13 @@ class Training:
         if stored:
             self.checkpoint = stored.with_model(stored.state.model.restored(self.assets.space))
         self._setting = self._setting_for(self.assets)
-        self.last_record = next(reversed(folder.history()), None) if folder else None
+        self.last_record = folder.record_of(self.checkpoint.round) if folder else None
         self._computation: Coroutine[Collect, Aggregate | None, None] | None = None
 
     @property
     def least_budget_bytes(self) -> int:
         """What a blank device's first round takes: the assets, running statistics both ways, and headers."""
-        return int(1.05 * sum(map(len, self.assets.blobs))) + 9 * self.assets.space.layout.state_size + 1900
+        return int(1.06 * sum(map(len, self.assets.blobs))) + 9 * self.assets.space.layout.state_size + 1900
 
     def budget(self) -> Budget:
         limits, path = self._prepared.task.compression, self._folder and self._folder.path / "budget"

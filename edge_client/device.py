@@ -135,15 +135,17 @@ class Device:
                     self._download(signed, now_s)
             case Invite(exchange) if exchange == current and assignment and assignment.answer is not None:
                 self._answer(assignment, assignment.answer)
-            case Nudge(exchange, repeat, direct) if exchange == current and assignment:
-                assignment.via = None if direct else assignment.via
-                answer = assignment.answer
-                if isinstance(answer, Declined) or (answer and (repeat or len(answer) < SHORT_ANSWER_BYTES)):
-                    self._answer(assignment, answer)
-                else:
-                    self._send(self._member.status(asked=True))
-            case Nudge():
-                self._member.outbox.append(Publish(self._member.up, self._member.status(asked=True)))
+            case Nudge(exchange, repeat, direct):
+                if assignment is None or exchange != current or not self._repeats(assignment, repeat, direct):
+                    # Whoever nudges has paid for this, so it is not of the allowance.
+                    self._member.outbox.append(Publish(self._member.up, self._member.status(asked=True)))
+
+    def _repeats(self, assignment: _Assignment, asked: bool, direct: bool) -> bool:
+        assignment.via, answer = None if direct else assignment.via, assignment.answer
+        if answer is None or not (asked or isinstance(answer, Declined) or len(answer) < SHORT_ANSWER_BYTES):
+            return False
+        self._answer(assignment, answer)
+        return True
 
     def _download(self, signed: frames.Signed, now_s: float) -> None:
         try:

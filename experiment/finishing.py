@@ -45,7 +45,7 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
         folder.write(name, content)
 
     history = folder.history()
-    metrics = history[-1].metrics if history else {}
+    metrics = history[-1].metrics if history and history[-1].round == checkpoint.round else {}
     if test and not metrics:
         metrics = assets.trainer.metrics(assets.trainer.evaluate(model.weights, assets.reading.scaled(test)))
     on_devices = "the devices' held-out data" if schema.holdout else "the devices' training data"

@@ -1,5 +1,6 @@
 """A run on disk: its checkpoint, its history and its summary."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from ..protocol import Keys, Traffic
 from ..quantization import Model
 from .earlier_rounds import EarlierRounds
 
+_RESCUE = "`fedling rollback` can take the run to an earlier round."
 KERAS_FILES = ("model.keras", "model.int8.tflite")  # making them takes TensorFlow
 
 
@@ -86,13 +88,18 @@ class RunFolder:
     def resume(self, fingerprint: dict[str, str]) -> Checkpoint | None:
         """The last finished round, if this folder holds a run of the same task."""
         if not self._checkpoint.exists():
+            if self.earlier.kept():
+                raise FedlingError(f"{self._checkpoint} is missing. {_RESCUE}")
             if taken := [name for name in ("model.keras", "model.tflite") if (self.path / name).exists()]:
                 raise FedlingError(
                     f"A run in {self.path} would overwrite its {taken[0]}. Choose another folder."
                 )
             self._history.unlink(missing_ok=True)
             return None
-        checkpoint = _CHECKPOINT.read(self._checkpoint)
+        try:
+            checkpoint = _CHECKPOINT.read(self._checkpoint)
+        except FedlingError as error:
+            raise FedlingError(f"{error} {_RESCUE if self.earlier.kept() else ''}".strip()) from None
         before = checkpoint.fingerprint
         # A key that an older Fedling did not have cannot have changed.
         if changed := [name for name, value in fingerprint.items() if before.get(name, value) != value]:
@@ -118,7 +125,7 @@ class RunFolder:
         self.earlier.add(self._checkpoint, round)
 
     def check_has_rounds(self) -> None:
-        if not self._checkpoint.exists():
+        if not (self._checkpoint.exists() or self.earlier.kept()):
             raise FedlingError(f"{self.path} holds no run with a finished round.")
 
     def roll_back(self, round: int) -> None:
@@ -129,7 +136,9 @@ class RunFolder:
                 raise FedlingError(
                     f"{self.path} has not kept round {round}. It has: {', '.join(map(str, kept))}."
                 )
-            now, then = _CHECKPOINT.read(self._checkpoint), _CHECKPOINT.read(self.earlier.file(round))
+            now = then = _CHECKPOINT.read(self.earlier.file(round))
+            with contextlib.suppress(FedlingError, FileNotFoundError):  # which is one reason to roll back
+                now = _CHECKPOINT.read(self._checkpoint)
             spent = {key: getattr(now, key) for key in ("bytes", "first_download_bytes", "elapsed_s")}
             # Under a new name, so that devices drop what they carry from the rounds that are undone.
             self.commit(msgspec.structs.replace(then, run=os.urandom(8), rolled_back=True, **spent))
@@ -141,6 +150,9 @@ class RunFolder:
             file.write(msgspec.json.encode(record) + b"\n")
             file.flush()
             os.fsync(file.fileno())
+
+    def record_of(self, round: int) -> RoundRecord | None:
+        return next((record for record in self.history() if record.round == round), None)
 
     def history(self) -> list[RoundRecord]:
         content = self._history.read_bytes() if self._history.exists() else b""

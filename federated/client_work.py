@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 
 from ..models.bundle import Bundle
-from ..models.data import feature_moments, moments_size
+from ..models.data import are_moments, feature_moments, moments_size
 from ..models.examples import Examples
 from ..models.trainer import Trainer
 
@@ -41,6 +41,10 @@ class ClientWork(msgspec.Struct, frozen=True, array_like=True):
     def sums_size(self, bundle: Bundle) -> int: ...
 
     def run(self, client: Client) -> LocalResult: ...
+
+    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
+        """Whether any data at all has these sums."""
+        return True
 
 
 class LocalSgd(ClientWork, frozen=True, tag="sgd"):
@@ -100,6 +104,9 @@ class FeatureMoments(ClientWork, frozen=True, tag="moments"):
 
     def sums_size(self, bundle: Bundle) -> int:
         return moments_size(bundle.signature)
+
+    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
+        return are_moments(sums, bundle.signature)
 
     def run(self, client: Client) -> LocalResult:
         return LocalResult(len(client.train), feature_moments(client.train, client.trainer.bundle.signature))

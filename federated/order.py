@@ -93,6 +93,8 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
     def decode_result(self, coded: bytes, bundle: Bundle, layout: Layout) -> Contribution:
         result = unpack(_RESULT, coded)
         sums = _finite(floats(result.sums, "<f8", self.work.sums_size(bundle)))
+        if not self.work.could_give(sums, bundle):
+            raise Refusal("no data has the sums that it sent")
         if not self.work.makes_update:
             return Contribution(result.examples, sums)
         if not result.examples or not result.update:

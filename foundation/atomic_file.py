@@ -1,5 +1,6 @@
 """Files that are whole or absent, whenever the power is cut."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -13,6 +14,9 @@ def write_atomically(path: Path, *content: bytes, private: bool = False, durable
     mode = 0o600 if private else 0o666
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if os.geteuid() == 0:  # after sudo, the folder's owner must still be able to use it
+                with contextlib.suppress(PermissionError):
+                    os.fchown(file.fileno(), *path.parent.stat()[4:6])
             file.writelines(content)
             file.flush()
             if durable:

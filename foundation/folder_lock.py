@@ -1,6 +1,7 @@
 """One process at a time in a folder."""
 
 import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from .errors import FedlingError
 def locked(folder: Path, user: str) -> Iterator[None]:
     """Make `folder` and hold it. The system lets go when the process dies, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as file:
+    with os.fdopen(os.open(folder / ".lock", os.O_RDONLY | os.O_CREAT, 0o644)) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -73,7 +73,9 @@ class Exchange:
     def due_nudges(self, now_s: float) -> Iterator[str]:
         for name in self._nudges.pop_due(now_s):
             self._nudges.set(name, now_s + max(FIRST_NUDGE_S, now_s - self._started_s))
-            if self._unanswered[name] == MAX_UNANSWERED_NUDGES:
-                self.left(name, now_s)
-            self._unanswered[name] += 1
             yield name
+
+    def nudged(self, name: str, now_s: float) -> None:
+        if self._unanswered[name] == MAX_UNANSWERED_NUDGES:
+            self.left(name, now_s)
+        self._unanswered[name] += 1

@@ -135,8 +135,11 @@ class Membership:
             self.outbox.append(Publish(self.up, frames.GONE))  # so that the other end can name both too
         announce = frames.parse_announcement(self._topics.announcement, frame)
         self._identity.check(COORDINATOR, announce.verifying_key, announce.card)
+        was_on_probation = self._allegiance.switch_at_s < math.inf
         if self._allegiance.hear(announce, now_s):
             return self._follow(now_s)
+        if was_on_probation:
+            return None
         self.outbox.append(Publish(self.up, self.status(asked=False)))
         raise Refusal("it is another coordinator's, which is followed only if this one stays silent")
 

@@ -7,6 +7,7 @@ arrives and a forged one costs nothing but itself.
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ WINDOW_CHUNKS = 8
 WINDOW_S = 4.0  # what is in flight takes about this long, so that other messages do not wait behind it
 # With the window, this keeps what is in flight to one node under Mosquitto's queue of 1,000 messages.
 MAX_ACTIVE_TRANSFERS = 64
+MAX_COPIES = 16  # of an offer, so that a peer cannot ask for it without end
 FIRST_RETRY_S = 40.0  # a chunk takes 13 s on NB-IoT, and longer when packets are lost
 LAST_RETRY_S = 160.0
 
@@ -64,6 +66,7 @@ class Transfers:
         self._queued: dict[str, _Incoming] = {}
         self._alarms = Alarms()
         self._outbox: Frames = []
+        self._served = Counter[str]()  # chunks of each offer
 
     @property
     def wake_at_s(self) -> float:
@@ -87,13 +90,15 @@ class Transfers:
                 offer.update(pieces)
                 described.append(tuple(digest for digest, _ in pieces))
         self._offers[peer] = offer
+        del self._served[peer]
         return described
 
     def serve(self, peer: str, want: frames.Want) -> None:
         offer = self._offers.get(peer, {})
-        self._outbox += [
-            (peer, frames.chunk_frame(offer[h])) for h in dict.fromkeys(want.hashes) if h in offer
-        ]
+        wanted = [digest for digest in dict.fromkeys(want.hashes) if digest in offer][:WINDOW_CHUNKS]
+        if wanted and self._served[peer] < MAX_COPIES * len(offer):
+            self._served[peer] += len(wanted)
+            self._outbox += [(peer, frames.chunk_frame(offer[digest])) for digest in wanted]
 
     def begin(self, peer: str, signed: frames.Signed, max_bytes: int, now_s: float) -> Delivery | None:
         """Start on a verified message, keeping the chunks that it shares with the one it replaces."""
@@ -164,7 +169,7 @@ class Transfers:
 
     def clear(self) -> None:
         self._offers, self._active, self._queued, self._alarms = {}, {}, {}, Alarms()
-        self._outbox = []
+        self._outbox, self._served = [], Counter()
 
     def _admit(self, now_s: float) -> None:
         while self._queued and len(self._active) < MAX_ACTIVE_TRANSFERS:

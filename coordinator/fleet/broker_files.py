@@ -54,7 +54,7 @@ def write_broker_files(folder: Path, broker: Broker, listen: str, revocation_lis
         write_atomically(folder / "revoked.crl", revocation_list)
 
 
-def write_access_rules(folder: Path, prefix: str, revoked: Iterable[str]) -> None:
+def write_access_rules(folder: Path, prefix: str, enrolled: Iterable[str], revoked: Iterable[str]) -> None:
     def rules(kind: str, **topics: str) -> list[str]:
         return [
             f"{kind} {access} {prefix}/{topic}"
@@ -63,10 +63,12 @@ def write_access_rules(folder: Path, prefix: str, revoked: Iterable[str]) -> Non
         ]
 
     lines = ["# Rewritten by Fedling whenever a device is revoked."]
-    lines += rules("pattern", read="run call d/%u", write="u/%u r/%u w/+/%u")
+    lines += rules("pattern", read="run call d/%u", write="u/%u r/%u")
+    workers = sorted(WORKERS.intersection(enrolled).difference(revoked))
+    lines += rules("pattern", write=" ".join(f"w/{name}/%u" for name in workers))
     lines += [f"user {COORDINATOR}", *rules("topic", read="u/+", write="run d/+")]
     lines += [f"user {OPERATOR}", *rules("topic", read="r/+", write="call")]
-    for name in sorted(WORKERS.difference(revoked)):
+    for name in workers:
         lines += [f"user {name}", *rules("topic", read=f"w/{name}/+", write="d/+")]
     for name in sorted(revoked):
         lines += [f"user {name}", "topic deny #"]

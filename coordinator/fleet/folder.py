@@ -254,7 +254,7 @@ class Fleet:
             )
             revocation_list = secret.authority.revocation_list(numbers)
         write_broker_files(self.path / "broker", self.settings.broker, self.settings.listen, revocation_list)
-        write_access_rules(self.path / "broker", self.settings.broker.prefix, revoked)
+        write_access_rules(self.path / "broker", self.settings.broker.prefix, members, revoked)
 
 
 def _checked_address(listen: str) -> str:

@@ -44,17 +44,20 @@ def run_broker(fleet: PathLike) -> None:
     folder, revocations = opened.path / "broker", opened.revocations()
 
     def state() -> tuple[frozenset[str], list[int]]:
-        return revocations(), [(folder / name).stat().st_mtime_ns for name in ("broker.pem", "revoked.crl")]
+        files = folder / "broker.pem", folder / "revoked.crl", opened.path / "registry.json"
+        return revocations(), [file.stat().st_mtime_ns for file in files]
 
-    known = state()
-    write_access_rules(folder, opened.settings.broker.prefix, known[0])
+    def write_rules(revoked: frozenset[str]) -> None:
+        write_access_rules(folder, opened.settings.broker.prefix, opened.registry().members, revoked)
+
+    write_rules((known := state())[0])
     with _mosquitto(folder) as process:
         log.info("Mosquitto is starting for %s.", opened.settings.broker)
         while process.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(POLL_S)
             if (now := state()) != known:
-                write_access_rules(folder, opened.settings.broker.prefix, (known := now)[0])
+                write_rules((known := now)[0])
                 process.send_signal(signal.SIGHUP)
                 log.info("Reloaded the certificates and %d revocations.", len(known[0]))
     raise FedlingError(f"Mosquitto ended with status {process.returncode}. Its own messages are above.")

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...foundation import FedlingError, write_atomically
 from ...protocol import Identity
+from ...protocol.identity import STAFF_MARK, WORKERS
 from .folder import Fleet
 
 SYSTEM_UNITS = Path("/etc/systemd/system")
@@ -72,23 +73,25 @@ class Service:
     role: str
     words: Sequence[str]  # after `fedling`
     writable: Path | None
+    readable: Sequence[Path]
     user: pwd.struct_passwd
+    name: str
 
     @classmethod
     def of(cls, role: str, words: Sequence[str], values: Mapping[str, Any], user: str | None) -> "Service":
         """`values` are the command's parsed arguments. What can be checked before the first start is."""
+        title = "coordinator" if role == "serve" else role
         if path := values.get("identity"):
-            Identity.load(path)
+            who = Identity.load(path).name
+            title = who.removeprefix(STAFF_MARK) if who in WORKERS else title
         elif path := values.get("fleet"):
             Fleet.open(path)
         else:
             option = "--identity" if "identity" in values else "--fleet"
             raise FedlingError(f"A service is for an enrolled fleet. Give it {option}.")
-        for path in (
-            Path(values[name]).absolute()
-            for name in ("identity", "fleet", "data", "task", "bundle")
-            if values.get(name)
-        ):
+        keys = ("identity", "fleet", "data", "task", "bundle")
+        readable = [Path(values[key]).absolute() for key in keys if values.get(key)]
+        for path in readable:
             if not path.exists():
                 raise FedlingError(f"{path} does not exist.")
         name = user or os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
@@ -98,11 +101,14 @@ class Service:
             raise FedlingError(f"This machine has no user called {name!r}.") from None
         key, flags = _ROLES[role]
         writable = Path(values[key]).absolute() / ("broker" if role == "broker" else "") if key else None
-        return cls(role, [*words, *(flag for flag in flags if flag not in words)], writable, account)
-
-    @property
-    def name(self) -> str:
-        return f"fedling-{'coordinator' if self.role == 'serve' else self.role}.service"
+        return cls(
+            role,
+            [*words, *(flag for flag in flags if flag not in words)],
+            writable,
+            readable,
+            account,
+            f"fedling-{title}.service",
+        )
 
     def write(self, folder: Path) -> Path:
         command = " ".join(
@@ -131,11 +137,27 @@ def install(service: Service) -> None:
     if service.writable and not service.writable.exists():
         service.writable.mkdir(mode=0o700, parents=True)
         os.chown(service.writable, service.user.pw_uid, service.user.pw_gid)
+    for test, paths in (
+        ("-x", [sys.executable]),
+        ("-r", service.readable),
+        ("-w", filter(None, [service.writable])),
+    ):
+        for path in paths:
+            if not _holds_for(service.user, ["test", test, str(path)]):
+                raise FedlingError(
+                    f"The user {service.user.pw_name} cannot use {path}. Change its owner, or --user."
+                )
     service.write(SYSTEM_UNITS)
     for words in (["daemon-reload"], ["enable", service.name], ["restart", service.name]):
         result = subprocess.run(["systemctl", *words], capture_output=True, text=True)
         if result.returncode:
             raise FedlingError(f"systemctl {' '.join(words)} failed: {result.stderr.strip()}")
+
+
+def _holds_for(user: pwd.struct_passwd, command: list[str]) -> bool:
+    groups = os.getgrouplist(user.pw_name, user.pw_gid)
+    switch: dict[str, Any] = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
+    return subprocess.run(command, **(switch if os.geteuid() == 0 else {})).returncode == 0
 
 
 def _quoted(word: str) -> str:

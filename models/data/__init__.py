@@ -4,7 +4,7 @@ from .errors import DataError
 from .holdout import split_holdout
 from .partition import Source, device_sources
 from .reader import read_examples
-from .scaling import Scaling, feature_moments, moments_size, scaling_from
+from .scaling import Scaling, are_moments, feature_moments, moments_size, scaling_from
 from .settings import DataSettings, Schema
 from .source import DataSource
 from .survey import Shapes, peek, resolve_schema
@@ -17,6 +17,7 @@ __all__ = [
     "Schema",
     "Shapes",
     "Source",
+    "are_moments",
     "device_sources",
     "feature_moments",
     "moments_size",

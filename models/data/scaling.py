@@ -54,6 +54,17 @@ def feature_moments(examples: Examples, signature: Signature) -> np.ndarray:
     return np.concatenate(parts)
 
 
+def are_moments(moments: np.ndarray, signature: Signature) -> bool:
+    """Whether some rows of float32 have them."""
+    for width in filter(None, map(_width, signature.inputs)):
+        (count,), sums, squares, moments = np.split(moments, [1, 1 + width, 1 + 2 * width])
+        if not 0 <= count < 2**53 or (squares < 0).any() or (squares > count * 2.0**256).any():
+            return False
+        if (np.abs(sums) > 1.001 * np.sqrt(count * squares) + 1e-150).any():
+            return False
+    return True
+
+
 def scaling_from(moments: np.ndarray, signature: Signature) -> Scaling:
     """The scaling that gives the fleet's features mean 0 and variance 1. A constant one is only centred."""
     inputs, start = [], 0

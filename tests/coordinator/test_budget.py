@@ -5,7 +5,10 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from fedling.experiment import RunFolder
+from fedling.experiment import RunFolder, load_task
+from fedling.federated import Keep, Order
+from fedling.firmware_sim import simulate
+from fedling.firmware_sim.profiles import PROFILES, Profile
 from fedling.foundation import FedlingError
 from fedling.protocol import frames
 from fedling.protocol.messages import Invite, Nudge, Status, Welcome
@@ -24,7 +27,8 @@ class Meter:
             name, frame = packet.topic.rpartition("/")[2], frames.parse(packet.payload)
             message = getattr(frame, "message", frame)
             if isinstance(message, Invite):
-                self.rounds[name] = message.round
+                delivery = isinstance(Order.from_bytes(message.order).work, Keep)
+                self.rounds[name] = (message.round, delivery and message.exchange)
             upkeep = isinstance(message, Welcome | frames.Gone) or message == Nudge(0)
             if not upkeep and not (isinstance(message, Status) and not message.asked):
                 cost = exchange_bytes(packet.topic, len(packet.payload))
@@ -62,6 +66,9 @@ def test_a_round_budget_that_binds_is_never_exceeded_and_the_fleet_learns(tmp_pa
     free.run(task, **settings)
     fleet = bound.run(task, **settings, compression={"round_budget_bytes": 5000})
     assert free.most_in_a_round() > 10_000 and fleet.accuracy > 0.8
+    assert loss or {work.held[1] for work in fleet.work.values()} == {
+        fleet.training.checkpoint.state.model.digest
+    }
     # A round that misses its quorum is drawn again, with a new budget.
     assert 4000 < bound.most_in_a_round() <= 5000 * (2 if loss and cohort == 2 else 1)
 
@@ -91,3 +98,17 @@ def test_a_budget_below_the_first_download_is_refused_with_the_least_that_works(
         Fleet(task, compression={"round_budget_bytes": 1000})
     least = int(str(refusal.value).split()[-3])
     assert Fleet(task, compression={"round_budget_bytes": least}).run().training.checkpoint.updates == 24
+
+
+@pytest.mark.parametrize("budget", [6000, 50_000_000])
+def test_slow_devices_lose_nothing_to_a_budget(task, tmp_path, monkeypatch, budget):
+    monkeypatch.setitem(PROFILES, "slow", Profile(60_000, 1e9))  # about ten minutes a round
+    loaded = load_task(
+        task,
+        model={"size": 2},
+        training={"rounds": 3, "deadline_s": 3000, "quorum": 1},
+        compression={"coarseness": 0.1, "round_budget_bytes": budget},
+        simulation={"hardware": "slow"},
+    )
+    summary = simulate(loaded, tmp_path / "run")
+    assert summary.updates == 12 and 1000 < summary.elapsed_s < 3000

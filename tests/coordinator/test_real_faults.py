@@ -212,6 +212,7 @@ def test_workers_give_the_same_model_though_one_is_killed_and_one_hangs(bundled,
         start("worker", "--identity", file, setup=spy)
         for file in fleet.fleet.enroll(fleet.fleet.numbered("@worker-", 3))
     ]
+    fleet.broker.says("Reloaded")
     coordinator = fleet.start_devices().serve(*options, setup=spy)
     for worker, ending in zip(workers, (signal.SIGKILL, signal.SIGSTOP), strict=False):
         worker.says("took one")

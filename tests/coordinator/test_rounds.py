@@ -89,6 +89,15 @@ def test_a_bad_update_is_refused_by_name_and_the_rest_count(task, caplog, change
     assert fleet.accuracy > 0.7
 
 
+@pytest.mark.parametrize("value", [-1e30, 1e308])
+def test_impossible_feature_sums_are_refused_by_name(task, caplog, value):
+    def lie(examples, sums, update, state):
+        return examples, sums if update else np.full(len(sums) // 8, value).tobytes(), update, state
+
+    assert with_tampering(task, lie, data={"standardize": True}).accuracy > 0.7
+    assert "Refused 'd1' in round 1: no data has the sums" in caplog.text
+
+
 def test_the_default_rule_survives_a_liar_that_ruins_the_plain_mean(tmp_path):
     task = write_task(tmp_path, devices=12, rounds=15)
 

@@ -76,3 +76,11 @@ def test_many_senders_are_paced_below_a_brokers_queue():
     assert MAX_ACTIVE_TRANSFERS <= in_flight <= MAX_ACTIVE_TRANSFERS * WINDOW_CHUNKS < 1000
     receiver.tick(receiver.wake_at_s)  # all of them stall, so others get their turn
     assert min(int(peer) for peer, _ in receiver.take_frames()) == MAX_ACTIVE_TRANSFERS
+
+
+def test_a_peer_cannot_ask_for_the_same_chunks_without_end():
+    sender = Transfers()
+    hashes = head(sender).parts[1]
+    for _ in range(1000):
+        sender.serve("peer", frames.Want(hashes))
+    assert len(sender.take_frames()) < 20 * len(hashes)

@@ -1,12 +1,16 @@
-"""What must stay bounded as cohorts and runs grow, and going back to an earlier round."""
+"""Large cohorts, long runs, going back to an earlier round, and handing out the model."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
+from fedling.coordinator import Coordinator, Training
 from fedling.experiment import RunFolder
 from fedling.experiment.earlier_rounds import MAX_KEPT, thinned
+from fedling.firmware_sim.simulation import IN_MEMORY
 from fedling.foundation import FedlingError
+from fedling.protocol import Identity, Keys
 from support.fleets import Fleet, write_task
 
 
@@ -50,3 +54,42 @@ def test_deliveries_reach_devices_that_are_never_drawn(tmp_path):
     assert {work.held[1] for work in fleet.run(rounds=3).work.values()} == {second}
     fleet = Fleet(task, training={"devices_per_round": 1, "deliver_every": 0}).run()
     assert sum(work.held == ((), b"") for work in fleet.work.values()) >= 3
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"torn")])
+def test_a_lost_checkpoint_is_rescued_from_an_earlier_round(task, tmp_path, damage):
+    folder = RunFolder(tmp_path)
+    fleet = Fleet(task, folder=folder).run()
+    damage(tmp_path / "checkpoint")
+    with pytest.raises(FedlingError, match="fedling rollback"):
+        fleet.start_coordinator()
+    folder.roll_back(5)
+    fleet.start_coordinator()
+    assert fleet.run().training.checkpoint.round == 6
+
+
+def test_a_coordinator_that_stays_tries_again_until_a_device_has_the_model(task, tmp_path):
+    def route(_sender, message, _receiver):
+        if not (message.topic.endswith("d/d0") and len(message.payload) > 500 and fleet.network.now_s < 1000):
+            yield 0.01, message.payload
+
+    folder = RunFolder(tmp_path)
+    Fleet(task, folder=folder).run()
+    fleet = Fleet(task, route)
+    fleet.network.kill(fleet.coordinator)
+    training = Training(fleet.prepared, fleet.prepared.task.process(), folder, {}, stay=True)
+    fleet.network.connect(Coordinator(training, Identity("@coordinator", Keys.generate(), IN_MEMORY)))
+    fleet.network.run(lambda: False, 2000)
+    assert {work.held[1] for work in fleet.work.values()} == {training.checkpoint.state.model.digest}
+
+
+def test_devices_change_runs_with_a_few_messages_each(task):
+    sent = []
+    fleet = Fleet(task, lambda _from, message, _to: sent.append(0) or [(0.005, message.payload)]).run(
+        rounds=2
+    )
+    fleet.network.kill(fleet.coordinator)
+    fleet.start_coordinator()
+    sent.clear()
+    fleet.network.run(lambda: False, fleet.network.now_s + 2.9)
+    assert len(sent) < 30
