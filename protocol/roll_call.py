@@ -21,7 +21,7 @@ REPORTS_A_SECOND = 1000
 
 
 class Caller:
-    """A node that finishes when all `expected` have reported, or `wait_s` after the last one was due."""
+    """A node that finishes when all `expected` have reported, or `wait_s` after the last came or was due."""
 
     def __init__(
         self, identity: Identity, expected: set[str], revoked: Container[str], wait_s: float
@@ -60,8 +60,13 @@ class Caller:
             isinstance(signed, frames.Signed) and isinstance(signed.message, Report)
         ):
             return
-        signed.verify(signed.message.verifying_key, frames.context(topic, self._nonce))
+        try:
+            signed.verify(signed.message.verifying_key, frames.context(topic, self._nonce))
+        except Refusal:
+            return  # most likely a late answer to an earlier call
         self._identity.check(name, signed.message.verifying_key, signed.message.card)
+        if name not in self.reports:  # a busy fleet is heard out
+            self.wake_at_s = max(self.wake_at_s, now_s + self._wait_s)
         self.reports[name] = signed.message
         self._missing.discard(name)
         if not self._missing:  # a moment more, for devices that another copy of the fleet enrolled

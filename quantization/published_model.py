@@ -56,7 +56,7 @@ class _Floats(_Patch, frozen=True, tag=0):
     weights: bytes
 
 
-class _GridChange(_Patch, frozen=True, tag=1, omit_defaults=True):
+class _GridChange(_Patch, frozen=True, tag=1):
     integers: bytes  # the change of the codes, then that of the levels once they are on the new steps
     state: bytes
     sub_model: SubModel | None = None

@@ -100,6 +100,9 @@ class Storm(Fleet):
             network.kill(node)
             mend = functools.partial(self.start_worker, name)
         elif fault in ("coordinator", "device"):
+            self.work[
+                name
+            ].save()  # dying just before this costs a remainder, and so the calm run's very bits
             network.kill(node)
             mend = (
                 self.start_coordinator
