@@ -9,9 +9,10 @@ import click
 
 from .commands import fedling
 
-_EXTRAS: dict[str, str] = dict.fromkeys(("jinja2", "matplotlib", "rich"), "server") | dict.fromkeys(
-    ("amqtt", "keras", "platformdirs", "prompt_toolkit", "tensorflow"), "coordinator"
-)
+_EXTRAS = {
+    **dict.fromkeys(("jinja2", "matplotlib", "rich"), "server"),
+    **dict.fromkeys(("amqtt", "keras", "platformdirs", "prompt_toolkit", "tensorflow"), "coordinator"),
+}
 
 
 class _Stderr(logging.Handler):
