@@ -116,7 +116,9 @@ class MqttDriver:
             self._jobs.put(None)
             for link in self._links:
                 link.node.stop()
-                self._close(link)  # with no DISCONNECT packet, so that the broker sends the will
+                if link.client and link.ready and not link.node.address.will:  # which this would cancel
+                    link.client.disconnect()
+                self._close(link)
             worker.join(FLUSH_S)
             for closable in (self._selector, self._bell, self._ringer):
                 closable.close()
