@@ -37,6 +37,7 @@ def bench() -> None:
     help="Sweep a key of the task, as in training.local_epochs=1,2 or model.size=0.5,1.",
 )
 @click.option("--jobs", type=click.IntRange(1, 256), help="Processes.  [default: one for each core]")
+@click.option("--scheduler", metavar="ADDRESS", help="Run the trials on this Dask cluster instead.")
 def bandwidth(
     task: Path,
     out: Path,
@@ -46,6 +47,7 @@ def bandwidth(
     metric: str | None,
     vary: tuple[str, ...],
     jobs: int | None,
+    scheduler: str | None,
 ) -> None:
     """Count the MQTT bytes that each method needs to reach float32's accuracy."""
     from ..firmware_sim.benchmarks import METHODS, compare, result_rows, write_results
@@ -63,6 +65,7 @@ def bandwidth(
         metric=metric,
         vary=swept,
         jobs=jobs,
+        scheduler=scheduler,
     )
     write_results(comparisons, out)
     for comparison in comparisons:

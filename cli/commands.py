@@ -98,19 +98,23 @@ def export(task: Path, out: Path) -> None:
 @_task
 @_out
 @click.option("--broker", metavar="URL", help="Run in real time, through this broker on loopback.")
-def simulate(task: Path, out: Path, broker: str | None) -> None:
+@click.option("--cores", type=click.IntRange(1, 1024), help="For the devices' work.  [default: all]")
+@click.option("--scheduler", metavar="ADDRESS", help="Do that work on this Dask cluster instead.")
+def simulate(task: Path, out: Path, broker: str | None, cores: int | None, scheduler: str | None) -> None:
     """Run a task on virtual devices, in memory."""
     from ..experiment import load_task
     from ..firmware_sim import run_locally, simulate
     from .display import progress, show_summary
 
     logging.getLogger("fedling.edge_client").setLevel(logging.CRITICAL)  # the coordinator reports for them
+    if broker and (cores or scheduler):
+        raise click.UsageError("--cores and --scheduler are for a simulation in memory.")
     loaded = load_task(task)
     with progress(loaded) as on_round:
         if broker:
             summary = run_locally(loaded, out, broker=broker, on_round=on_round)
         else:
-            summary = simulate(loaded, out, on_round=on_round)
+            summary = simulate(loaded, out, on_round=on_round, cores=cores, scheduler=scheduler)
     show_summary(summary, out, modelled=loaded.simulation.is_modelled)
 
 
@@ -193,6 +197,9 @@ def rollback(run: Path, round: int | None) -> None:
 )
 @_once
 @_wait
+@click.option(
+    "--allow", type=_FILE, multiple=True, metavar="FILE.py", help="Do the client work that it defines."
+)
 @click.option("--with-parent", is_flag=True, hidden=True)
 def device(require: str, max_celsius: float, with_parent: bool, **options: Any) -> None:
     """Be a device: train on local data for the fleet's coordinator."""

@@ -1,6 +1,8 @@
 """A run in the terminal: its progress, then its results."""
 
 import datetime
+import json
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -82,7 +84,16 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
             name, number(value), *([number(summary.int8_metrics.get(name))] if summary.int8_metrics else [])
         )
     console.print(results)
-    traffic, saving = summary.bytes, summary.float32_payload_bytes / summary.bytes.total
+    if spread := summary.spread:
+        console.print(
+            f"\n{spread.metric} over {spread.devices:,} devices, each on its own data: {number(spread.mean)} "
+            f"± {spread.deviation:.2g}, and {number(spread.worst_tenth)} for the worst tenth."
+        )
+    if summary.clusters:
+        console.print(f"Devices in each cluster: {', '.join(str(len(names)) for names in summary.clusters)}.")
+    for name, value in summary.measurements.items():
+        console.print(f"{name}: {textwrap.shorten(json.dumps(value), 200)}")
+    traffic, saving = summary.bytes, summary.float32_payload_bytes / max(summary.bytes.total, 1)
     console.print(f"\nOver MQTT: {byte_size(traffic.up)} up and {byte_size(traffic.down)} down.")
     if saving > 1:
         console.print(

@@ -10,7 +10,8 @@ import click
 from .commands import fedling
 
 _EXTRAS = {
-    **dict.fromkeys(("jinja2", "matplotlib", "rich"), "server"),
+    **dict.fromkeys(("jinja2", "matplotlib", "rich", "scipy"), "server"),
+    "distributed": "dask",
     **dict.fromkeys(("amqtt", "keras", "platformdirs", "prompt_toolkit", "tensorflow"), "coordinator"),
 }
 

@@ -3,7 +3,7 @@
 from .embedded_broker import embedded_broker
 from .fleet import Fleet, fleet_status, run_broker
 from .rounds import Coordinator
-from .serving import lead, run_worker, serve
+from .serving import lead, run_training, run_worker, serve
 from .training import OnRound, Training
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "fleet_status",
     "lead",
     "run_broker",
+    "run_training",
     "run_worker",
     "serve",
 ]

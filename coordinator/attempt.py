@@ -13,15 +13,16 @@ from ..protocol.messages import Decline, Invite, Message, Nudge, Reply, Standing
 from ..protocol.traffic import most_bytes, room_for_parts
 from ..quantization import PatchHistory
 from .budget import Budget
+from .calls import Call
 from .shards import Shards
 from .switchboard import Heard, Switchboard
 from .tally import Tally
-from .training import Call
 from .worker import Batch
 
 PATCH_SHARE = 0.65  # of a budget that is too small for both directions
 WANTS_SHARE = 0.01  # of a budget, for pulling the chunks of an answer
 NUDGE_BYTES = 300  # a nudge and the status that answers it, beside their topics
+LATE = "it did not answer in time"
 WORKER_PATIENCE = 3  # nudges, after which an answer that has not come through a worker counts against it
 
 
@@ -101,17 +102,22 @@ class Attempt:
         for name in names & self.exchange.awaited.keys():
             self.exchange.answer(name, why)
 
-    def close(self, now_s: float) -> None:
-        self._board.transfers.clear()
+    @property
+    def refusals(self) -> dict[str, str]:
+        return self.exchange.refused | dict.fromkeys(self.exchange.awaited, LATE)
+
+    def close(self, now_s: float, *, absent: bool = True) -> None:
+        """If those who have not answered are `absent`, they are not drawn again until they send a status."""
+        board = self._board
+        for name in (*self.exchange.awaited, *board.roster.workers):
+            board.transfers.stop_offering(name)
+            board.transfers.stop_receiving(name, now_s)
         self._shards.close()
-        for name, left_bytes in self._board.left_bytes.items():
-            self._budget.debit(name, -int(left_bytes), now_s)
-        self._board.left_bytes = {}
-        for name in self.exchange.awaited:
+        for name in self._sent.keys() & board.left_bytes.keys():
+            self._budget.debit(name, -int(board.left_bytes.pop(name)), now_s)
+        for name in self.exchange.awaited if absent else ():
             self._budget.debit(name, self._nudge_bytes(name), now_s)
-            self._board.lose(
-                name
-            )  # not drawn again until it answers, as one that is merely slow does at once
+            board.lose(name)
 
     def _invite_all(self, names: Sequence[str], now_s: float) -> None:
         for name in names:

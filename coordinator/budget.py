@@ -10,6 +10,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from ..experiment import RunFolder
+from ..experiment.assets import Assets
+from ..experiment.task import CompressionSettings
+from ..foundation import FedlingError, StoredFormat
+
 HOUR_S = 3600
 _HOURS_KEPT = 25  # so that any 24 hours lie within them
 
@@ -17,6 +22,9 @@ _HOURS_KEPT = 25  # so that any 24 hours lie within them
 class Ledger(msgspec.Struct):
     clock_s: float = 0.0  # stands still while no coordinator runs
     hours: dict[int, dict[str, int]] = {}  # by hour and device
+
+
+_LEDGER = StoredFormat("budget", 1, Ledger)
 
 
 class Budget:
@@ -27,8 +35,30 @@ class Budget:
         self._ledger, self._store, self._changed = ledger, store, False
         self._offset_s: float | None = None
         self._turn: object = None
+        self._first_bytes = 0
         self._in_turn = Counter[str]()
         self._usual: dict[str, float] = {}  # what each device's last round cost
+
+    @classmethod
+    def of(cls, limits: CompressionSettings, assets: Assets, folder: RunFolder | None) -> "Budget":
+        path = folder and folder.path / "budget"
+        ledger = _LEDGER.read(path) if path and path.exists() else Ledger()
+        budget = cls(
+            limits.round_budget_bytes,
+            limits.day_budget_bytes,
+            ledger,
+            lambda new: path and _LEDGER.write(path, new),
+        )
+        # A blank device's first round: the assets, running statistics both ways, and headers.
+        budget._first_bytes = (
+            int(1.06 * sum(map(len, assets.blobs))) + 9 * assets.space.layout.state_size + 1900
+        )
+        if budget.most_bytes < budget._first_bytes:
+            raise FedlingError(
+                f"A budget of {budget.most_bytes} bytes cannot hold a device's first download of this task. "
+                f"Raise the budgets in [compression] to {budget._first_bytes} or more."
+            )
+        return budget
 
     @property
     def most_bytes(self) -> float:
@@ -43,12 +73,13 @@ class Budget:
     def left_bytes(self, name: str, now_s: float) -> float:
         return min(self._round_bytes - self._in_turn[name], self._left_today(name, now_s))
 
-    def able(self, names: set[str], first_bytes: int, now_s: float) -> set[str]:
+    def able(self, names: set[str], now_s: float) -> set[str]:
         """Those whose day has room for a round like their last."""
         if self._day_bytes == math.inf:
             return names
         needs = (
-            (name, 1.25 * max(self._in_turn[name], self._usual.get(name, first_bytes))) for name in names
+            (name, 1.25 * max(self._in_turn[name], self._usual.get(name, self._first_bytes)))
+            for name in names
         )
         return {name for name, need in needs if self._left_today(name, now_s) >= min(need, self.most_bytes)}
 

@@ -1,6 +1,6 @@
 """The devices that the coordinator knows, what they hold, and who is drawn for a round."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +91,9 @@ class Roster:
 
 def draw(candidates: Collection[str], count: int, *seed: int) -> list[str]:
     """A uniform sample. It depends on the devices' names, not on when they came."""
-    names = sorted(candidates)
+    return draw_from_sorted(sorted(candidates), count, *seed)
+
+
+def draw_from_sorted(names: Sequence[str], count: int, *seed: int) -> list[str]:
     picks = np.random.default_rng(seed).choice(len(names), min(count, len(names)), replace=False)
-    return [names[pick] for pick in sorted(picks)]
+    return [names[pick] for pick in sorted(map(int, picks))]

@@ -1,20 +1,27 @@
 """The coordinator as a state machine: for each call of the training it waits, draws and retries."""
 
 import dataclasses
+import functools
 import logging
 import math
-from collections import Counter
+from typing import Any
 
+from ..federated import Order
 from ..foundation import FedlingError
 from ..protocol import Identity, Traffic
 from ..protocol.exchange import Exchange
+from ..protocol.messages import OUT_OF_TIME, Message
 from ..protocol.node import Action, Connected, Disconnected, Done, Event, Job, Received, Timer
 from ..quantization import PatchHistory
 from .attempt import Attempt
-from .roster import Revoked, draw
+from .budget import Budget
+from .buffering import Buffer
+from .calls import MAX_SURVEY, Audience, Call, Outcome, Spent
+from .quorum import commonest, share_of, shortfall
+from .roster import Revoked, Roster, draw
 from .switchboard import Switchboard
 from .tally import Tally
-from .training import Audience, Call, Outcome, Spent, Training
+from .training import Training
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +29,11 @@ SETTLE_S = 1.5  # devices that start together all get into the first draw
 MAX_SETTLE_S = 15.0
 QUIET_WAIT_S = 3.0
 REVISIT_S = 600.0  # between tries at handing the final model to a device that did not take it
-MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery goes in turns
 MAX_HELD_UPDATES = 64  # a larger cohort is preceded by a pilot, if its aggregator would hold every update
 PILOT_DEVICES = 24
 MAX_REFUSED_ATTEMPTS = 5
+MAX_FAILED_ATTEMPTS = 1000
+MAX_IDLE_CALLS = 64
 MAX_DEADLINE_GROWTH = 16
 
 
@@ -40,14 +48,22 @@ class Coordinator:
         """`fleet_size` is the number of devices to wait for, where the caller knows it."""
         self._training, self._settings = training, training.settings
         self._fleet_size = fleet_size or self._settings.wait_for_devices
-        self._all_come = not (fleet_size and training.is_modelled)  # modelled devices sleep
-        self._cohort_size = min(self._settings.devices_per_round, fleet_size or math.inf)
+        self._all_come = not (fleet_size and training.task.simulation.is_modelled)  # modelled devices sleep
+        self._cohort_size = min(
+            self._settings.devices_per_round, fleet_size or self._settings.devices_per_round
+        )
         start = training.checkpoint
         expected = max(self._fleet_size or 0, len(start.accepted_rounds), self._settings.devices_per_round)
         self._board = Switchboard(
             identity, revoked, start.run, Traffic(start.bytes.up, start.bytes.down), expected
         )
-        self._history, self._budget = PatchHistory(training.assets.space), training.budget()
+        self._history, self._budget = (
+            PatchHistory(training.assets.space),
+            Budget.of(training.task.compression, training.assets, training.folder),
+        )
+        self._buffer = (
+            Buffer(min(self._settings.buffer, self._cohort_size)) if self._settings.buffer else None
+        )
         self._first_download_bytes, self._elapsed_s = start.first_download_bytes, start.elapsed_s
         self._began_s: float | None = None  # the first exchange of this process
         self._enough_since_s = self._last_join_s = math.inf
@@ -55,7 +71,9 @@ class Coordinator:
         self._attempt: Attempt | None = None
         self._is_pilot = self._piloted = False
         self._visited: set[tuple[str, bytes, int]] = set()  # by the delivery in hand
-        self._revisit_at_s = -math.inf
+        self._revisit_at_s = self._moved_on_s = -math.inf
+        self._idle_calls = 0
+        self._last_refusals: dict[str, str] = {"a device": "none answered"}
         self._exchanges = self._failed_attempts = self._refused_attempts = self._late_attempts = 0
         self._jobs: list[Action] = []
         self._look_at_s = self._say_waiting_at_s = math.inf
@@ -66,7 +84,8 @@ class Coordinator:
     @property
     def wake_at_s(self) -> float:
         waiting_s = min(self._look_at_s, self._say_waiting_at_s)
-        return min(self._board.wake_at_s, self._attempt.wake_at_s if self._attempt else waiting_s)
+        buffer_s = self._buffer.wake_at_s if self._buffer else math.inf
+        return min(self._board.wake_at_s, self._attempt.wake_at_s if self._attempt else waiting_s, buffer_s)
 
     @property
     def round(self) -> int:
@@ -92,17 +111,22 @@ class Coordinator:
                 self._receive(event, now_s)
             case Timer():
                 self._board.tick(now_s)
-                if self._attempt:
-                    self._attempt.drop(set(self._board.roster.revoked()), "it is revoked")
-                    self._attempt.tick(now_s)
+                for attempt in filter(
+                    None, (self._attempt, *(self._buffer.attempts if self._buffer else ()))
+                ):
+                    attempt.drop(set(self._board.roster.revoked()), "it is revoked")
+                    attempt.tick(now_s)
             case Done(None):
                 self._board.announce(now_s, finished=True)
                 self.finished = True
             case Done(call):
-                self._piloted, self._visited = False, set()
+                self._piloted = False
+                self._visited = self._visited if call.whom.audience is Audience.NEWCOMERS else set()
                 self._wait(call, now_s)
         if self._attempt and now_s >= self._attempt.exchange.closes_at_s:
             self._close(self._attempt, now_s)
+        if self._buffer:
+            self._sweep(self._buffer, now_s)
         if self._call and now_s >= min(self._look_at_s, self._say_waiting_at_s):
             self._open_if_ready(self._call, now_s)
         jobs, self._jobs = self._jobs, []
@@ -112,32 +136,39 @@ class Coordinator:
         return [*outbox, *jobs]
 
     def _receive(self, event: Received, now_s: float) -> None:
-        attempt, online = self._attempt, len(self._board.roster.online)
-        heard = self._board.receive(event, attempt.wanted if attempt else lambda _name, _message: None, now_s)
+        online = len(self._board.roster.online)
+        heard = self._board.receive(event, self._wanted, now_s)
         if len(self._board.roster.online) > online:
             self._last_join_s = now_s
             if self._call and len(self._board.roster.online) >= self._devices_needed(self._call):
                 self._look_at_s = now_s
-        if heard and attempt:
+        if heard and (attempt := self._attempt_of(heard.name)):
             attempt.hear(heard, now_s)
 
+    def _attempt_of(self, name: str) -> Attempt | None:
+        return (self._buffer and self._buffer.attempt_of.get(name)) or self._attempt
+
+    def _wanted(self, name: str, message: Message) -> int | None:
+        attempt = self._attempt_of(name)
+        return attempt.wanted(name, message) if attempt else None
+
     def _advance(self, outcome: Outcome | None) -> None:
+        self._call, self._look_at_s, self._say_waiting_at_s = None, math.inf, math.inf
         self._jobs.append(Job(lambda: self._training.advance(outcome)))
 
     def _wait(self, call: Call, now_s: float) -> None:
         self._call, self._look_at_s = call, now_s
-        self._say_waiting_at_s = math.inf if call.audience is Audience.NEWCOMERS else now_s + QUIET_WAIT_S
-
-    def _quorum_of(self, count: float) -> int:
-        return math.ceil(round(self._settings.quorum * count, 6))
+        self._say_waiting_at_s = (
+            math.inf if call.whom.audience is Audience.NEWCOMERS else now_s + QUIET_WAIT_S
+        )
 
     def _devices_needed(self, call: Call) -> int:
-        if call.audience is Audience.NEWCOMERS:
+        if call.whom.audience is Audience.NEWCOMERS:
             return 1
-        if call.audience is Audience.ALL and self._exchanges:
+        if call.whom.audience is not Audience.DRAW and self._exchanges:
             return 0
         if self._exchanges or self.round or not self._all_come:
-            return self._quorum_of(self._cohort_size)
+            return share_of(self._settings.quorum, self._cohort_size)
         return self._fleet_size or self._settings.devices_per_round
 
     def _settled_at_s(self, now_s: float) -> float:
@@ -147,110 +178,190 @@ class Coordinator:
         return min(self._last_join_s + SETTLE_S, self._enough_since_s + MAX_SETTLE_S)
 
     def _open_if_ready(self, call: Call, now_s: float) -> None:
-        roster, needed = self._board.roster, self._devices_needed(call)
+        roster, needed, whom = self._board.roster, self._devices_needed(call), call.whom
         roster.online -= roster.revoked()
         roster.workers -= roster.revoked()
-        able = self._budget.able(roster.online, self._training.least_budget_bytes, now_s)
+        able = self._budget.able(roster.online, now_s)
         if len(able) < needed:
             self._look_at_s = self._budget.next_hour_s(now_s)
             if now_s >= self._say_waiting_at_s:
-                spent = (
-                    f", but {len(roster.online) - len(able)} have spent the day's budget"
-                    if able != roster.online
-                    else ""
+                spent = f", but {len(roster.online) - len(able)} have spent the day's budget"
+                log.info(
+                    "Waiting for %d devices; %d online%s.",
+                    needed,
+                    len(roster.online),
+                    spent * (able != roster.online),
                 )
-                log.info("Waiting for %d devices; %d online%s.", needed, len(roster.online), spent)
                 self._say_waiting_at_s = math.inf
             return
         self._say_waiting_at_s, self._look_at_s = math.inf, self._settled_at_s(now_s)
         if now_s < self._look_at_s:
             return
         self._look_at_s = math.inf
-        if call.audience is Audience.NEWCOMERS and now_s >= self._revisit_at_s:
-            self._visited, self._revisit_at_s = set(), now_s + REVISIT_S
-        if cohort := self._cohort(call, able):
-            self._open(call, cohort, now_s)
-        elif call.audience is Audience.ALL:
-            self._call = None
-            self._advance(Outcome(None, 0, [], {}, self.spent()))
+        candidates = set(filter(whom.among, able)) if whom.among else able
+        if self._buffer and call.collect.work.makes_update:
+            self._top_up(self._buffer, call, candidates, now_s)
+        elif cohort := self._cohort(call, candidates, now_s):
+            self._open(call, cohort, len(candidates), now_s)
+        elif whom.audience is not Audience.NEWCOMERS and (
+            whom.audience is not Audience.DRAW or self._exchanges
+        ):
+            self._idle_calls += 1
+            if self._idle_calls > MAX_IDLE_CALLS:  # nobody suits any call, so there is no hurry
+                self._idle_calls, self._look_at_s = 0, now_s + SETTLE_S
+            else:
+                self._advance(Outcome(self.spent()))
+        elif whom.among and now_s >= self._moved_on_s + SETTLE_S:
+            self._moved_on_s = now_s
+            self._advance(Outcome(self.spent()))  # to the next cluster
         else:
-            self._look_at_s = self._revisit_at_s
+            self._look_at_s = now_s + (SETTLE_S if whom.among else REVISIT_S)
 
-    def _cohort(self, call: Call, able: set[str]) -> list[str]:
-        if not call.audience.is_delivery:
-            size = MAX_SURVEY if call.audience is Audience.SURVEY else self._settings.devices_per_round
-            return draw(able, size, self._settings.seed, call.round, self._failed_attempts)
-        wanted, members = (call.assets.digests, call.collect.model.digest), self._board.roster.members
-        lacking = {name for name in able if (members[name].assets, members[name].model) != wanted}
+    def _cohort(self, call: Call, candidates: set[str], now_s: float) -> list[str]:
+        whom, members = call.whom, self._board.roster.members
+        if self._buffer and whom.audience is Audience.DRAW and candidates - self._buffer.attempt_of.keys():
+            candidates = candidates - self._buffer.attempt_of.keys()
+        elif self._buffer:
+            self._buffer.sweep(now_s, abandon=True)
+        if not whom.audience.is_delivery:
+            return draw(candidates, whom.size, self._settings.seed, call.round, self._failed_attempts)
+        if now_s >= self._revisit_at_s and whom.audience is Audience.NEWCOMERS:
+            self._visited, self._revisit_at_s = set(), now_s + REVISIT_S
+        wanted = call.assets.digests, call.collect.model.digest
+        lacking = {name for name in candidates if (members[name].assets, members[name].model) != wanted}
+        if call.assets.reading.personal and whom.audience is Audience.ALL:  # each tunes its own copy
+            lacking |= candidates - {name for name, *_ in self._visited}
         # A budget's short patch changes what a device holds, and so earns it another turn.
         visits = {(name, members[name].model, members[name].connections) for name in lacking}
         turn = sorted(visits - self._visited)[:MAX_SURVEY]
         self._visited.update(turn)
         return [name for name, *_ in turn]
 
-    def _open(self, call: Call, cohort: list[str], now_s: float) -> None:
-        board, training = self._board, self._training
-        order, accumulator = training.open(call, len(cohort) / len(board.roster.online))
+    def _open(self, call: Call, cohort: list[str], candidates: int, now_s: float) -> None:
+        order, accumulator = self._training.open(call, len(cohort) / candidates)
         self._is_pilot = not accumulator.streams and len(cohort) > MAX_HELD_UPDATES and not self._piloted
         if self._is_pilot:
             cohort = draw(cohort, PILOT_DEVICES, self._settings.seed, self._failed_attempts)
-        self._history.advance(call.collect.model, {member.model for member in board.roster.members.values()})
-        self._exchanges += 1
+        enough = share_of(self._settings.wait_for, len(cohort)) if order.work.makes_update else None
+        self._call, self._attempt = None, self._new_attempt(call, cohort, order, accumulator, now_s, enough)
+        by_workers = order.work.makes_update and accumulator.streams
+        self._attempt.begin(self._training.task.workers_rule if by_workers else None, now_s)
+
+    def _new_attempt(
+        self,
+        call: Call,
+        cohort: list[str],
+        order: Order,
+        accumulator: Any,
+        now_s: float,
+        enough: int | None = None,
+    ) -> Attempt:
+        board = self._board
+        self._history.advance(call.collect.model, _Held(board.roster, self._buffer))
+        self._exchanges, self._idle_calls = self._exchanges + 1, 0
         self._budget.begin(
-            self._exchanges if call.audience.is_delivery else (call.round, self._failed_attempts)
+            self._exchanges
+            if call.whom.audience is not Audience.DRAW
+            else (call.round, self._failed_attempts)
         )
-        deadline_s = self._settings.deadline_s * min(2**self._late_attempts, MAX_DEADLINE_GROWTH)
-        exchange = Exchange(self._exchanges, cohort, now_s, deadline_s)
-        tally = Tally(board.identity, board.epoch, exchange.number, order, call.assets.bundle, accumulator)
-        self._call, self._attempt = None, Attempt(call, exchange, tally, board, self._history, self._budget)
         if self._began_s is None:
             self._began_s = now_s - self._elapsed_s
-        self._attempt.begin(training.rule if order.work.makes_update and accumulator.streams else None, now_s)
+        deadline_s = self._settings.deadline_s * min(2**self._late_attempts, MAX_DEADLINE_GROWTH)
+        exchange = Exchange(self._exchanges, cohort, now_s, deadline_s, enough)
+        tally = Tally(board.identity, board.epoch, exchange.number, order, call.assets.bundle, accumulator)
+        return Attempt(call, exchange, tally, board, self._history, self._budget)
 
     def _close(self, attempt: Attempt, now_s: float) -> None:
-        call, exchange, accumulator, self._attempt = (
-            attempt.call,
-            attempt.exchange,
-            attempt.tally.accumulator,
-            None,
-        )
-        attempt.close(now_s)
-        self._first_download_bytes += attempt.first_download_bytes
-        self._elapsed_s = now_s - (self._began_s or 0)
-        refused = exchange.refused | dict.fromkeys(exchange.awaited, "it did not answer in time")
-        quorum = self._quorum_of(len(exchange.invited))
-        if call.audience.is_delivery:
+        call, exchange, accumulator = attempt.call, attempt.exchange, attempt.tally.accumulator
+        self._attempt = None
+        attempt.close(now_s, absent=len(exchange.accepted) < exchange.enough)
+        self._account(attempt, now_s)
+        quorum = share_of(self._settings.quorum, len(exchange.invited))
+        if call.whom.audience.is_delivery:
             self._wait(call, now_s)
-        elif len(exchange.accepted) < quorum:
-            self._retry(attempt, quorum, refused, now_s)
+        elif len(exchange.accepted) < quorum and call.whom.audience is Audience.DRAW:
+            self._retry(attempt, quorum, now_s)
         elif self._is_pilot:
             self._piloted = True
             collect = dataclasses.replace(call.collect, state=accumulator.report().state)
             self._wait(dataclasses.replace(call, collect=collect), now_s)
         else:
             self._failed_attempts = self._refused_attempts = 0
+            accepted = dict.fromkeys(exchange.accepted, call.round)
             self._advance(
-                Outcome(accumulator, len(exchange.invited), exchange.accepted, refused, self.spent())
+                Outcome(
+                    self.spent(),
+                    accumulator if accepted else None,
+                    len(exchange.invited),
+                    accepted,
+                    attempt.refusals,
+                )
             )
 
-    def _retry(self, attempt: Attempt, quorum: int, refused: dict[str, str], now_s: float) -> None:
+    def _account(self, attempt: Attempt, now_s: float) -> None:
+        self._first_download_bytes += attempt.first_download_bytes
+        attempt.first_download_bytes, self._elapsed_s = 0, now_s - (self._began_s or 0)
+
+    def _retry(self, attempt: Attempt, quorum: int, now_s: float) -> None:
         exchange = attempt.exchange
         self._wait(attempt.call, now_s)
         self._failed_attempts += 1
         self._late_attempts += exchange.timed_out(now_s)
-        # A device that has paused is not drawn again, and is no reason to stop.
-        unable = exchange.refused.keys() & self._board.roster.online
+        # A device that has paused or ran out of time is no reason to stop.
+        unable = {
+            name for name, why in exchange.refused.items() if why != OUT_OF_TIME
+        } & self._board.roster.online
         self._refused_attempts += len(exchange.invited) - len(unable) < quorum
-        shortfall = (
-            f"Round {attempt.call.round} needs {quorum} of its {len(exchange.invited)} devices "
-            f"and got {len(exchange.accepted)}. {_commonest(refused)}"
+        why = shortfall(attempt.call.round, self._settings.quorum, len(exchange.invited), attempt.refusals)
+        if self._refused_attempts == MAX_REFUSED_ATTEMPTS or self._failed_attempts == MAX_FAILED_ATTEMPTS:
+            raise FedlingError(f"{why} Finished rounds are kept.")
+        log.warning("%s Trying again.", why)
+
+    def _sweep(self, buffer: Buffer, now_s: float) -> None:
+        at_work = len(buffer.attempt_of)
+        for attempt in buffer.sweep(now_s):
+            self._account(attempt, now_s)
+            self._late_attempts += attempt.exchange.timed_out(now_s) and not attempt.exchange.accepted
+            self._last_refusals = attempt.refusals or self._last_refusals
+        if self._call and len(buffer.attempt_of) < at_work:
+            self._look_at_s = now_s
+
+    def _top_up(self, buffer: Buffer, call: Call, candidates: set[str], now_s: float) -> None:
+        """End the round if the buffer is full, and else invite as many as are missing from those at work."""
+        order, accumulator = self._training.open(call, min(buffer.size / max(len(candidates), 1), 1))
+        if buffer.is_full:
+            for attempt in buffer.attempts:
+                self._account(attempt, now_s)
+            self._refused_attempts, self._elapsed_s = 0, now_s - (self._began_s or 0)
+            self._advance(buffer.drain(call.round, accumulator, self.spent()))
+            return
+        free = candidates - buffer.engaged
+        if free and free <= buffer.invited and not buffer.attempts:  # all have had their try at this round
+            self._refused_attempts, buffer.invited = self._refused_attempts + 1, set()
+            if self._refused_attempts == MAX_REFUSED_ATTEMPTS:
+                why = commonest(self._last_refusals)
+                raise FedlingError(
+                    f"Round {call.round} cannot fill its buffer. {why} Finished rounds are kept."
+                )
+        missing = self._settings.devices_per_round - len(buffer.attempt_of)
+        if cohort := draw(free - buffer.invited, missing, self._settings.seed, call.round, self._exchanges):
+            buffer.add(attempt := self._new_attempt(call, cohort, order, buffer.inbox(call.round), now_s))
+            attempt.begin(None, now_s)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Held:
+    """The models that devices hold, or will once they have answered. It is gathered only if it is asked."""
+
+    roster: Roster
+    buffer: Buffer | None
+
+    @functools.cached_property
+    def _digests(self) -> set[bytes]:
+        at_work = (
+            {attempt.call.collect.model.digest for attempt in self.buffer.attempts} if self.buffer else set()
         )
-        if self._refused_attempts == MAX_REFUSED_ATTEMPTS:
-            raise FedlingError(f"{shortfall} Finished rounds are kept.")
-        log.warning("%s Trying again.", shortfall)
+        return {member.model for member in self.roster.members.values()} | at_work
 
-
-def _commonest(refused: dict[str, str]) -> str:
-    reason, count = Counter(refused.values()).most_common(1)[0]
-    name = min(name for name, why in refused.items() if why == reason)
-    return f"{name!r}{f' and {count - 1} more' if count > 1 else ''}: {reason.rstrip('.')}."
+    def __contains__(self, digest: object) -> bool:
+        return digest in self._digests

@@ -80,23 +80,34 @@ def lead(
     stay: bool = False,
 ) -> Summary:
     """Given only a broker, the coordinator is not enrolled and keeps its keys in the run's folder."""
+
+    def coordinate(training: Training) -> None:
+        identity = who if isinstance(who, Identity) else Identity(COORDINATOR, RunFolder(out).keys(), who)
+        drive(coordinator := Coordinator(training, identity, fleet_size, revoked))
+        training.commit(coordinator.spent())
+
+    return run_training(prepared, out, coordinate, on_round, data_fingerprint, on_finish, stay)
+
+
+def run_training(
+    prepared: Prepared,
+    out: Path,
+    drive: Callable[[Training], None],
+    on_round: OnRound | None = None,
+    data_fingerprint: dict[str, str] | None = None,
+    on_finish: Callable[[Summary], None] | None = None,
+    stay: bool = False,
+) -> Summary:
     folder, process = RunFolder(out), prepared.task.process()
     with locked(out, "coordinator"):
         fingerprint = prepared.fingerprint() | (data_fingerprint or {})
-        training = Training(prepared, process, folder, fingerprint, on_round)
-        identity = who if isinstance(who, Identity) else Identity(COORDINATOR, folder.keys(), who)
-        drive(coordinator := Coordinator(training, identity, fleet_size, revoked))
-        training.commit(coordinator.spent())
+        drive(training := Training(prepared, process, folder, fingerprint, on_round))
         summary = finish_run(folder, prepared, training.checkpoint)
         if on_finish:
             on_finish(summary)
         if stay:
             log.info("Staying, to hand this model to devices that come later.")
-            drive(
-                Coordinator(
-                    Training(prepared, process, folder, fingerprint, stay=True), identity, None, revoked
-                )
-            )
+            drive(Training(prepared, process, folder, fingerprint, stay=True))
         return summary
 
 

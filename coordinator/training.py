@@ -1,20 +1,22 @@
 """The run as one federated computation: scale the features, then train, commit and evaluate each round."""
 
-import enum
+import contextlib
+import logging
 import math
 import os
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..experiment.assets import Assets, Reading
+from ..experiment.assets import Assets
 from ..experiment.preparation import Prepared
 from ..experiment.run_folder import Checkpoint, RoundRecord, RunFolder
 from ..federated import (
     Accumulator,
     Aggregate,
+    Aggregator,
     ClientWork,
     Collect,
     Evaluate,
@@ -30,57 +32,22 @@ from ..federated import (
     federated_value,
     layout_of,
 )
-from ..foundation import FedlingError, StoredFormat
+from ..federated.client_work import Score
+from ..federated.clustering import ByDevice, DataSketch, HardwareClass
+from ..federated.spread import Spread, main_metric
+from ..foundation import FedlingError
 from ..models.data import scaling_from
-from ..protocol import Traffic
-from ..quantization import Pace
-from .budget import Budget, Ledger
+from ..quantization import Model, Pace
+from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
+from .clusters import with_devices
+
+log = logging.getLogger(__name__)
 
 MAX_DEFAULT_EVALUATIONS = 50
-_LEDGER = StoredFormat("budget", 1, Ledger)
+PLACING_ROUNDS = 10  # between looks for devices that are in no cluster yet
 
 # Told of each finished round. Returning True ends the run there.
 OnRound = Callable[[RoundRecord], bool | None]
-
-
-class Audience(enum.Enum):
-    COHORT = enum.auto()  # a round's draw
-    SURVEY = enum.auto()  # all devices, or a large sample
-    ALL = enum.auto()  # each online device that lacks the model; none need answer
-    NEWCOMERS = enum.auto()  # the same, for ever, as they come
-
-    @property
-    def is_delivery(self) -> bool:
-        return self in (Audience.ALL, Audience.NEWCOMERS)
-
-
-@dataclass(frozen=True)
-class Call:
-    """One exchange that the computation waits for."""
-
-    round: int
-    collect: Collect
-    assets: Assets
-    audience: Audience
-    accepted_rounds: dict[str, int]
-
-
-@dataclass(frozen=True)
-class Spent:
-    """What the run has cost since it began."""
-
-    bytes: Traffic
-    first_download_bytes: int
-    elapsed_s: float
-
-
-@dataclass(frozen=True)
-class Outcome:
-    accumulator: Accumulator | None
-    invited: int
-    accepted: list[str]
-    refused: dict[str, str]
-    spent: Spent
 
 
 class Training:
@@ -98,170 +65,230 @@ class Training:
 
         With `stay` it never trains or ends, and hands its model to each device that comes.
         """
-        self.settings, self.rule, self._stay = prepared.task.training, prepared.task.aggregation.rule, stay
-        self._prepared, self._process, self._folder, self._on_round = prepared, process, folder, on_round
-        self.is_modelled = prepared.task.simulation.is_modelled
+        self.task, self.settings, self.folder, self._stay = (
+            prepared.task,
+            prepared.task.training,
+            folder,
+            stay,
+        )
+        self._prepared, self._process, self._on_round = prepared, process, on_round
         self._participation = 1.0
-        self._audience = Audience.COHORT
-        self._outcome: Outcome | None = None
+        self._whom = Whom(Audience.DRAW, self.settings.devices_per_round)
+        self._outcomes: list[tuple[ClientWork, Outcome]] = []  # since the last round
+        self._collect: Collect | None = None
 
         stored = folder.resume(fingerprint) if folder else None
         self.checkpoint = stored or self._first_checkpoint(fingerprint)
         self.assets = Assets(self.checkpoint.assets)
         if stored:
-            self.checkpoint = stored.with_model(stored.state.model.restored(self.assets.space))
+            self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
         self._setting = self._setting_for(self.assets)
-        self.last_record = folder.record_of(self.checkpoint.round) if folder else None
-        self._computation: Coroutine[Collect, Aggregate | None, None] | None = None
-
-    @property
-    def least_budget_bytes(self) -> int:
-        """What a blank device's first round takes: the assets, running statistics both ways, and headers."""
-        return int(1.06 * sum(map(len, self.assets.blobs))) + 9 * self.assets.space.layout.state_size + 1900
-
-    def budget(self) -> Budget:
-        limits, path = self._prepared.task.compression, self._folder and self._folder.path / "budget"
-        ledger = _LEDGER.read(path) if path and path.exists() else Ledger()
-        budget = Budget(
-            limits.round_budget_bytes,
-            limits.day_budget_bytes,
-            ledger,
-            lambda new: path and _LEDGER.write(path, new),
-        )
-        if budget.most_bytes < self.least_budget_bytes:
-            raise FedlingError(
-                f"A budget of {budget.most_bytes} bytes cannot hold a device's first download of this task. "
-                f"Raise the budgets in [compression] to {self.least_budget_bytes} or more."
-            )
-        return budget
+        history = folder.history() if folder else []
+        self.last_record = next((record for record in history if record.round == self.checkpoint.round), None)
+        self._losses = [record.metrics.get("loss") for record in history if record.metrics]
+        self._computation: Coroutine[Collect, Any, None] | None = None
 
     def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
         """Both halves of a call's aggregator, for one attempt at it."""
-        if call.collect.work.makes_update:
+        collect, layout, grid = call.collect, self.assets.space.layout, call.collect.model.grid
+        if collect.work.makes_update:
             self._participation = participation
-        aggregator, layout = call.collect.aggregator, self.assets.space.layout
-        grid = call.collect.model.grid
-        upload = aggregator.upload(call.collect.state, layout, self._pace())
-        order = Order(call.collect.work, upload, self.settings.seed, grid and grid.sub_model)  # pyright: ignore[reportArgumentType]
-        return order, aggregator.zero(call.collect.state, layout)
+        upload = collect.aggregator.upload(collect.state, layout, self._pace())
+        given = tuple(values.astype("<f4").tobytes() for values in collect.given)
+        order = Order(collect.work, upload, self.settings.seed, grid and grid.sub_model, given)  # pyright: ignore[reportArgumentType]
+        return order, collect.aggregator.zero(collect.state, layout)
 
     def advance(self, outcome: Outcome | None) -> Call | None:
         """Run on to the next exchange, or to the end."""
-        self._outcome, self._computation = outcome, self._computation or self._run()
-        aggregate: Aggregate | None = (
-            outcome.accumulator.report() if outcome and outcome.accumulator else None
-        )
+        self._computation = self._computation or self._run()
+        if outcome and self._collect:
+            self._outcomes.append((self._collect.work, outcome))
         try:
-            collect = self._computation.send(aggregate)
+            if outcome and not outcome.accumulator:
+                self._collect = self._computation.throw(NobodyAnswered())
+            else:
+                self._collect = self._computation.send(
+                    outcome and outcome.accumulator and outcome.accumulator.report()
+                )
         except StopIteration:
             return None
+        if not isinstance(self._collect, Collect):
+            raise FedlingError("An algorithm may await only Fedling's federated operators.")
         # An evaluation draws the next round's cohort, which needs that model in any case.
-        return Call(
-            self.checkpoint.round + 1, collect, self.assets, self._audience, self.checkpoint.accepted_rounds
-        )
+        number, accepted_rounds = self.checkpoint.round + 1, self.checkpoint.accepted_rounds
+        return Call(number, self._collect, self.assets, self._whom, accepted_rounds)
 
-    def commit(self, spent: Spent, **changes: object) -> None:
-        self.checkpoint = msgspec.structs.replace(self.checkpoint, **vars(spent), **changes)
-        if self._folder:
-            self._folder.commit(
-                self.checkpoint.with_model(self.checkpoint.state.model.slimmed(self.assets.space))
-            )
+    def commit(self, spent: Spent | None = None, **changes: object) -> None:
+        spent = spent or (self._outcomes[-1][1].spent if self._outcomes else None)
+        self.checkpoint = msgspec.structs.replace(
+            self.checkpoint, **(vars(spent) if spent else {}), **changes
+        )
+        if self.folder:
+            self.folder.commit(self.checkpoint.with_models(lambda model: model.slimmed(self.assets.space)))
 
     async def _run(self) -> None:
-        if self._stay:
+        settings = self.settings
+        while self._stay:  # with clusters, each gets its turn
             await self._deliver(Audience.NEWCOMERS)
-        deliver_every = self.settings.deliver_every
-        if self.checkpoint.rolled_back and deliver_every != 0:
+        if self.checkpoint.rolled_back and settings.deliver_every != 0:
             await self._deliver(Audience.ALL)
-        if self._prepared.task.data.standardize and not self.checkpoint.scaled:
+        if self.task.data.standardize and not self.checkpoint.scaled:
             await self._standardize()
-        every = self.settings.evaluate_every or math.ceil(self.settings.rounds / MAX_DEFAULT_EVALUATIONS)
-        while self.checkpoint.round < self.settings.rounds:
+        every = settings.evaluate_every or math.ceil(settings.rounds / MAX_DEFAULT_EVALUATIONS)
+        while self.checkpoint.round < settings.rounds and not self._has_stalled():
+            if settings.clusters and self.checkpoint.round % PLACING_ROUNDS == 0:
+                await self._place_devices()
             await self._train_one_round()
-            if self.checkpoint.round % every == 0 or self.checkpoint.round == self.settings.rounds:
+            if self.checkpoint.round % every == 0 or self.checkpoint.round == settings.rounds:
                 await self._evaluate()
             if self._on_round and self.last_record and self._on_round(self.last_record):
                 break
-            if deliver_every and self.checkpoint.round % deliver_every == 0:
+            if settings.deliver_every and self.checkpoint.round % settings.deliver_every == 0:
                 await self._deliver(Audience.ALL)
         if self.last_record is None or not self.last_record.metrics:
             await self._evaluate()
-        if not self.checkpoint.delivered and deliver_every != 0:
+        if not self.checkpoint.delivered and settings.deliver_every != 0:
             await self._deliver(Audience.ALL)
+        if not self.checkpoint.polled:
+            await self._measure_spread()
+
+    def _has_stalled(self) -> bool:
+        losses, patience = (
+            [math.inf if loss is None else loss for loss in self._losses],
+            self.settings.patience,
+        )
+        if stalled := bool(patience and losses and len(losses) - 1 - losses.index(min(losses)) >= patience):
+            log.info("Stopping early: the loss has not improved in %d evaluations.", patience)
+        return stalled
 
     async def _deliver(self, audience: Audience) -> None:
-        await self._collect(Keep(), audience)
-        assert self._outcome
-        self.commit(self._outcome.spent, delivered=True, rolled_back=False)
+        await self._sum(Keep(), audience)
+        if audience is Audience.ALL:
+            self.commit(delivered=True, rolled_back=False)
+        self._outcomes = self._outcomes[-1:]
 
     async def _standardize(self) -> None:
-        moments = await self._sum(FeatureMoments(), Audience.SURVEY)
+        whom, model = Whom(Audience.DRAW), self.checkpoint.state.model
+        moments = (await self._ask(FeatureMoments(), model, whom, WeightedMean())).sums
         scaling = scaling_from(moments, self.assets.bundle.signature)
-        self.assets = self.assets.with_reading(Reading(self._prepared.schema, scaling))
-        assert self._outcome
-        self.commit(self._outcome.spent, assets=self.assets.blobs, scaled=True)
+        self.assets = self.assets.with_reading(msgspec.structs.replace(self.assets.reading, scaling=scaling))
+        self.commit(assets=self.assets.blobs, scaled=True)
+
+    async def _place_devices(self) -> None:
+        """All sketches are of the first model, so that a late device's can be set beside the others."""
+        by_hardware, first = self.settings.clusters == "hardware", self._first_checkpoint({}).state.model
+        work = HardwareClass() if by_hardware else DataSketch(self.settings.learning_rate)
+        with contextlib.suppress(NobodyAnswered):
+            while True:
+                whom = Whom(Audience.DRAW)
+                if self.checkpoint.cluster_of:
+                    whom = Whom(Audience.POLL, among=lambda name: name not in self.checkpoint.cluster_of)
+                sketches = (await self._ask(work, first, whom, ByDevice())).measurements
+                self.checkpoint = with_devices(
+                    self.checkpoint, sketches, by_hardware, self.settings.cluster_count
+                )
+                if self._outcomes[-1][1].invited < MAX_SURVEY:
+                    break
 
     async def _train_one_round(self) -> None:
-        state, measurements = await self._process.next(self.checkpoint.state, self._setting)
-        outcome, number = self._outcome, self.checkpoint.round + 1
-        assert outcome
+        states, measured, number = list(self.checkpoint.states), [], self.checkpoint.round + 1
+        while not measured:
+            for cluster, whom in enumerate(self._clusters(Audience.DRAW, self.settings.devices_per_round)):
+                self._whom = whom
+                with contextlib.suppress(NobodyAnswered):
+                    states[cluster], measurements = await self._process.next(states[cluster], self._setting)
+                    measured.append(measurements)
+            if not measured:  # all who are online are in no cluster, or are gone
+                await self._place_devices()
+        self._finish_round(number, states, measured)
+
+    def _finish_round(self, number: int, states: list[Any], measured: list[dict[str, Any]]) -> None:
+        trained = [outcome for work, outcome in self._outcomes if work.makes_update]
+        accepted = {name: round for outcome in trained for name, round in outcome.accepted.items()}
+        losses = [one.pop("train_loss") for one in measured if "train_loss" in one]
+        clipped = [name for one in measured for name in one.pop("clipped", [])]
         self._note(
             RoundRecord(
                 round=number,
-                invited=outcome.invited,
-                updates=len(outcome.accepted),
-                refused=outcome.refused,
-                clipped=measurements.get("clipped", []),
-                train_loss=measurements.get("train_loss"),
-                **vars(outcome.spent),
+                invited=sum(outcome.invited for outcome in trained),
+                updates=len(accepted),
+                refused={name: why for outcome in trained for name, why in outcome.refused.items()},
+                clipped=clipped,
+                train_loss=float(np.mean(losses)) if losses else None,
+                measurements=_plain(measured[0] if len(measured) == 1 else {"clusters": measured}),
+                **self._spending(),
             )
         )
         self.commit(
-            outcome.spent,
             round=number,
-            state=state,
+            states=states,
             delivered=False,
-            updates=self.checkpoint.updates + len(outcome.accepted),
-            accepted_rounds=self.checkpoint.accepted_rounds | dict.fromkeys(outcome.accepted, number),
+            polled=False,
+            updates=self.checkpoint.updates + len(accepted),
+            accepted_rounds=self.checkpoint.accepted_rounds | accepted,
         )
-        if self._folder:
-            self._folder.keep_round(number)
+        self._outcomes = []
+        if self.folder:
+            self.folder.keep_round(number)
 
     async def _evaluate(self) -> None:
         """Measure the model that devices really hold: on the test file, or else on the devices."""
         trainer, test, checkpoint = self.assets.trainer, self._prepared.test, self.checkpoint
         if test is None:
-            is_last = checkpoint.round >= self.settings.rounds
-            sums = await self._sum(Evaluate(), Audience.SURVEY if is_last else Audience.COHORT)
+            size = MAX_SURVEY if checkpoint.round >= self.settings.rounds else self.settings.devices_per_round
+            sums = await self._sum(Evaluate(), Audience.DRAW, size)
         else:
             sums = trainer.evaluate(checkpoint.state.model.weights, self.assets.reading.scaled(test))
-        record = self.last_record or RoundRecord(  # the history was deleted
-            round=checkpoint.round,
-            invited=0,
-            updates=0,
-            refused={},
-            clipped=[],
-            train_loss=None,
-            bytes=checkpoint.bytes,
-            first_download_bytes=checkpoint.first_download_bytes,
-            elapsed_s=checkpoint.elapsed_s,
-        )
+        record = self.last_record or RoundRecord(
+            round=checkpoint.round, **self._spending()
+        )  # the history was deleted
         self._note(msgspec.structs.replace(record, metrics=trainer.metrics(sums)))
+        self._losses.append(self.last_record and self.last_record.metrics.get("loss"))
 
-    async def _sum(self, work: ClientWork, audience: Audience) -> np.ndarray:
-        return (await self._collect(work, audience)).sums
+    async def _measure_spread(self) -> None:
+        """Where devices would have to download the model for this, only a round's worth do."""
+        size = self.settings.devices_per_round if self.settings.deliver_every == 0 else MAX_SURVEY
+        metric = main_metric(self.assets.bundle.metric_names)
+        self.commit(
+            polled=True, spread=Spread.of(metric, await self._sum(Score(metric), Audience.POLL, size))
+        )
 
-    async def _collect(self, work: ClientWork, audience: Audience) -> Aggregate:
-        self._audience = audience
-        results = federated_map(work, federated_broadcast(federated_value(self.checkpoint.state.model)))
-        aggregate = await federated_aggregate(results, WeightedMean())
-        self._audience = Audience.COHORT
-        return aggregate.value
+    async def _sum(self, work: ClientWork, audience: Audience, size: int = MAX_SURVEY) -> np.ndarray:
+        """Over all clusters, each with its own model."""
+        total = np.zeros(work.sums_size(self.assets.bundle))
+        for state, whom in zip(self.checkpoint.states, self._clusters(audience, size), strict=True):
+            with contextlib.suppress(NobodyAnswered):
+                total += (await self._ask(work, state.model, whom, WeightedMean())).sums
+        return total
+
+    async def _ask(self, work: ClientWork, model: Model, whom: Whom, aggregator: Aggregator) -> Aggregate:
+        self._whom = whom
+        results = federated_map(work, federated_broadcast(federated_value(model)))
+        return (await federated_aggregate(results, aggregator)).value
+
+    def _clusters(self, audience: Audience, size: int) -> Iterator[Whom]:
+        """Each gets its share of `size`. A device not yet placed is handed the largest one's model."""
+        cluster_of = self.checkpoint.cluster_of
+        if not cluster_of:
+            yield Whom(audience, size)
+            return
+        unplaced = 0 if audience.is_delivery else None
+        for cluster, members in enumerate(
+            np.bincount(list(cluster_of.values()), minlength=len(self.checkpoint.states))
+        ):
+            share = max(1, math.ceil(round(size * members / len(cluster_of), 6)))
+            yield Whom(
+                audience, share, lambda name, cluster=cluster: cluster_of.get(name, unplaced) == cluster
+            )
+
+    def _spending(self) -> dict[str, Any]:
+        source = self._outcomes[-1][1].spent if self._outcomes else self.checkpoint
+        return {key: getattr(source, key) for key in ("bytes", "first_download_bytes", "elapsed_s")}
 
     def _note(self, record: RoundRecord) -> None:
         self.last_record = record
-        if self._folder:
-            self._folder.record(record)
+        if self.folder:
+            self.folder.record(record)
 
     def _pace(self) -> Pace:
         adaptive = self._process.finalizer.adaptive
@@ -279,6 +306,16 @@ class Training:
         origin, weights = self._process.distributor.origin(
             export.weights, layout_of(export.bundle), export.fresh, self.settings.seed
         )
-        assets = Assets.of(export.bundle.to_bytes(), origin, Reading(self._prepared.schema))
+        assets = Assets.of(export.bundle.to_bytes(), origin, self._prepared.reading)
         state = self._process.initialize(weights, self._setting_for(assets))
-        return Checkpoint(run=os.urandom(8), fingerprint=fingerprint, assets=assets.blobs, state=state)
+        return Checkpoint(run=os.urandom(8), fingerprint=fingerprint, assets=assets.blobs, states=[state])
+
+
+def _plain(measurements: dict[str, Any]) -> dict[str, Any]:
+    """As they will stand in the history."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(measurements, enc_hook=lambda value: value.tolist()))
+    except (AttributeError, TypeError):
+        raise FedlingError(
+            "An algorithm's measurements must be numbers, text, lists, dicts or arrays."
+        ) from None

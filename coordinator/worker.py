@@ -9,7 +9,7 @@ import random
 
 import msgspec
 
-from ..federated import RULES, Order, layout_of
+from ..federated import RULES, Order, WeightedMean, layout_of
 from ..federated.aggregation import State
 from ..foundation import Refusal, pack, unpack_arrays
 from ..models.bundle import Bundle
@@ -116,7 +116,7 @@ class Worker:
                 shard, model = unpack_arrays(Shard, packed), Bundle.from_bytes(bundle)
                 if shard.rule not in RULES:
                     raise Refusal(f"this worker has no rule called {shard.rule!r}")
-                zero = RULES[shard.rule].zero(shard.state, layout_of(model))
+                zero = RULES[shard.rule](WeightedMean()).zero(shard.state, layout_of(model))
                 tally = Tally(self._identity, member.epoch, exchange, shard.order, model, zero)
                 self._shift = _Shift(shard, tally)
             case frames.Signed(Merged(exchange, number)) if shift and shift.in_flight:
@@ -159,7 +159,7 @@ class Worker:
                 Partial(tally.exchange, shift.number), member.transfers.offer(LEADER, [sealed])
             )
             shift.batch, shift.number, shift.sends = Batch(), shift.number + 1, 0
-            tally.accumulator = RULES[shift.shard.rule].zero(shift.shard.state, tally.layout)
+            tally.accumulator = RULES[shift.shard.rule](WeightedMean()).zero(shift.shard.state, tally.layout)
         member.outbox.append(Publish(member.up, shift.in_flight))
         shift.sends += 1
         shift.send_at_s = now_s + RESEND_S if shift.sends < MAX_SENDS else math.inf

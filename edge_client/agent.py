@@ -2,9 +2,11 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..foundation import FedlingError, locked
+from ..foundation.user_code import run_user_file
 from ..models.data import DataSource
 from ..protocol import Broker, Identity, Keys, MqttDriver
 from ..protocol.node import Paused
@@ -26,13 +28,15 @@ def run_device(
     broker: str | None = None,
     name: str | None = None,
     policy: Hindrance | None = None,
+    allow: Sequence[str | os.PathLike[str]] = (),
     once: bool = False,
     wait: bool = False,
 ) -> None:
     """Take part in a fleet's runs with the file or folder `data`, which never leaves this device.
 
     Give an enrolled device's `identity` file or, on loopback, a `broker` and a `name`. It returns only with
-    `once`, when a run has finished. With `wait`, the broker need not be up yet.
+    `once`, when a run has finished. With `wait`, the broker need not be up yet. It does a user's own
+    client work only from the Python files in `allow`.
     """
     if identity and not (broker or name):
         who = Identity.load(identity)
@@ -43,6 +47,8 @@ def run_device(
     check_name(who.name)
     source, policy = DataSource(Path(data)), policy or Policy()
     source.check()
+    for file in allow:
+        run_user_file(Path(file).absolute())
     with locked(Path(state), "device"):
         if not identity:
             who = Identity(who.name, Keys.kept_in(Path(state) / "device.key"), who.broker)

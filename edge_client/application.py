@@ -51,7 +51,7 @@ class LocalModel:
                 f"The model takes rows of shapes {[spec.shape for spec in specs]}, "
                 f"not arrays of {[np.shape(rows) for rows in inputs]}."
             )
-        return held.assets.trainer.predict(held.model.weights, scaling.scaled(x) if scaling else x)
+        return held.assets.trainer.predict(held.weights, scaling.scaled(x) if scaling else x)
 
     def add_examples(
         self, x: ArrayLike | tuple[ArrayLike, ...], y: ArrayLike | tuple[ArrayLike, ...]

@@ -24,7 +24,8 @@ from ..protocol.roll_call import Respondent
 from ..protocol.traffic import exchange_bytes, room_for_parts
 from ..protocol.transfers import Delivery
 from .hardware import describe_hardware, installed_version
-from .local_work import Declined, LocalWork, OutOfStep
+from .local_work import LocalWork, OutOfStep
+from .piece import Declined
 
 log = logging.getLogger(__name__)
 

@@ -1,31 +1,25 @@
 """Answering one invitation: patch the model, read the data, do the work and code the result."""
 
+import contextlib
 import logging
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from ..experiment.assets import Assets
 from ..federated import Client, ClientWork, Keep, LocalResult, Order
 from ..federated.order import NO_RESULT
-from ..foundation import FedlingError, Refusal, digest
-from ..models.data import DataError, Source, split_holdout
+from ..foundation import FedlingError, Refusal
+from ..models.data import DataError, Source
 from ..protocol.messages import Invite
 from ..quantization import Model, apply_patch
 from .error_feedback import CarriedError
+from .hardware import hardware_class
+from .piece import DIVERGED, Declined, Piece, Worked, do
 from .state import Held, StateFolder
 
 log = logging.getLogger(__name__)
-
-DIVERGED = "its training gave non-finite numbers. Lower learning_rate, or set standardize = true"
-
-
-@dataclass(frozen=True)
-class Declined:
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -43,14 +37,21 @@ class Shelf:
 
 class LocalWork:
     def __init__(
-        self, name: str, data: Source, folder: StateFolder | None = None, shelf: Shelf | None = None
+        self,
+        name: str,
+        data: Source,
+        folder: StateFolder | None = None,
+        shelf: Shelf | None = None,
+        elsewhere: Callable[[Piece, Assets], Worked | Declined] | None = None,
     ) -> None:
-        self.name = name
+        """`elsewhere` does the work in this device's place, as a simulation's cluster may."""
+        self.name, self.hardware, self._elsewhere = name, hardware_class(), elsewhere
         self._data, self._folder, self._shelf = data, folder, shelf or Shelf()
         self._whole = folder.load_model() if folder else None  # the last model that had the right hash
         self._assets = self._whole.assets if self._whole else Assets((), roomy=folder is None)
         self._model = self._whole.model if self._whole else None
         self._carried = folder.load_remainders() if folder else CarriedError()
+        self._personal = CarriedError()
 
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
@@ -70,10 +71,13 @@ class LocalWork:
             order = Order.from_bytes(invite.order)
             if not (parts and self._take_assets(parts[1:]) and self._take_patch(invite, parts[0])):
                 return OutOfStep()
-            if isinstance(order.work, Keep):
-                self.save()  # before it answers, since the run may then end
-                return NO_RESULT
-            return self._work(run, invite, order, cancelled, max_bytes)
+            if not isinstance(order.work, Keep):
+                return self._work(run, invite, order, cancelled, max_bytes)
+            if self._assets.reading.personal:
+                with contextlib.suppress(DataError):  # it then has only the shared model
+                    self._work(run, invite, order, cancelled, max_bytes)
+            self.save()  # before it answers, since the run may then end
+            return NO_RESULT
         except DataError as error:
             log.error("%s", error)
             return Declined(error.public)
@@ -115,51 +119,45 @@ class LocalWork:
             self._model = None
             return False
         self._model = self._shelf.models[invite.model] = model
-        self._whole = Held(self._assets, model, invite.round - 1)
+        before = self._whole
+        # The same bundle and origin are the same task, whose personal layers carry over.
+        own = before.own if before and before.assets.digests[:2] == self._assets.digests[:2] else None
+        tuned = before.tuned if before and before.model is model else None
+        self._whole = Held(self._assets, model, invite.round - 1, own, tuned)
         return True
 
     def _work(
         self, run: bytes, invite: Invite, order: Order, cancelled: Callable[[], bool], max_bytes: float
     ) -> bytes | Declined:
-        model, round = self._model, invite.round
-        assert model
+        assets, held, round = self._assets, self._whole, invite.round
+        assert held
+        examples = self._data.read(assets.reading.schema, assets.bundle.signature)
         carried = self._carried.settle(run, invite.accepted_round)
-        assets, reading = self._assets, self._assets.reading
-        train, held_out = split_holdout(
-            self._data.read(reading.schema, assets.bundle.signature), reading.schema
+        # Local layers, too, go back when the update that they were trained with did not count.
+        own = self._personal.settle(run, invite.accepted_round)
+        own = held.own if own is None and invite.accepted_round else own
+        piece = Piece(
+            self.name, round, order, held.model.weights, examples, carried, own, self.hardware, max_bytes
         )
-        train, held_out = reading.scaled(train), reading.scaled(held_out)
-        if not len(train):
-            return Declined("it has no data yet")
-        rng = np.random.default_rng((order.seed, round, *digest(self.name.encode())))
-        client = Client(
-            assets.trainer,
-            model.weights,
-            train,
-            held_out if reading.schema.holdout else train,
-            rng,
-            cancelled,
+        worked = (
+            self._elsewhere(piece, assets) if self._elsewhere else do(piece, assets, self.perform, cancelled)
         )
-        with np.errstate(over="ignore", invalid="ignore"):
-            result = self.perform(order.work, client)
-            if cancelled():
-                return Declined("it ran out of time")
-            # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
-            if not np.isfinite(result.sums).all() or not (
-                result.update is None or np.abs(result.update).max() < 1e15
-            ):
+        if isinstance(worked, Declined):
+            if worked.reason == DIVERGED:
                 log.error("Round %d: %s.", round, DIVERGED)
-                return Declined(DIVERGED)
-        coded, remainder = order.encode_result(result, carried, assets.space.layout, rng, max_bytes)
-        if len(coded) > max_bytes:
-            return Declined("its answer does not fit its byte budget")
-        if remainder is not None:
-            self._carried.propose(run, round, remainder)
-        if result.update is not None:
+            return worked
+        if worked.remainder is not None:
+            self._carried.propose(run, round, worked.remainder)
+        if isinstance(order.work, Keep):
+            self._whole = replace(held, tuned=worked.own)
+        elif worked.own is not None:
+            self._personal.propose(run, round, worked.own)
+            self._whole = replace(held, own=worked.own)
+        if order.work.makes_update:
             log.info(
                 "Round %d: trained on %d examples; the update is %d bytes.",
                 round,
-                result.examples,
-                len(coded),
+                worked.examples,
+                len(worked.coded),
             )
-        return coded
+        return worked.coded

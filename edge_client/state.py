@@ -22,12 +22,28 @@ class Held:
     assets: Assets
     model: Model
     round: int  # the rounds of training that the model has had
+    own: np.ndarray | None = None  # weights whose local layers are this device's
+    tuned: np.ndarray | None = None  # the model, fine-tuned on this device's data
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Those that suit this device best."""
+        if self.tuned is not None:
+            return self.tuned
+        personal = self.assets.reading.personal
+        return (
+            personal.with_own(self.assets.bundle, self.model.weights, self.own)
+            if personal
+            else self.model.weights
+        )
 
 
 class _StoredModel(msgspec.Struct):
     assets: str  # the name of the file of those that it goes with
     model: Model  # slimmed
     round: int
+    own: np.ndarray | None
+    tuned: np.ndarray | None
 
 
 class _Remainder(msgspec.Struct):
@@ -62,7 +78,7 @@ class StateFolder:
             if (blobs := self._read(_ASSETS, stored.assets)) is None:
                 return None
             known = Assets(blobs, roomy=False)
-        held = Held(known, stored.model.restored(known.space), stored.round)
+        held = Held(known, stored.model.restored(known.space), stored.round, stored.own, stored.tuned)
         self._saved = stored.assets, held.model.digest
         return held
 
@@ -84,13 +100,13 @@ class StateFolder:
 
     def _save_model(self, held: Held) -> None:
         name = _file_name(held.assets)
-        if self._saved == (name, held.model.digest):
+        if self._saved == (name, held.model.digest) and not held.assets.reading.personal:
             return
         if self._saved[0] != name:
             _ASSETS.write(self.path / name, held.assets.blobs, private=True)
         _MODEL.write(
             self.model_file,
-            _StoredModel(name, held.model.slimmed(held.assets.space), held.round),
+            _StoredModel(name, held.model.slimmed(held.assets.space), held.round, held.own, held.tuned),
             private=True,
         )
         if self._saved[0] != name:

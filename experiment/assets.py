@@ -1,12 +1,14 @@
 """What a device downloads once for a task: the bundle, the first weights and how to read its data."""
 
+import threading
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import msgspec
 
 from ..federated import layout_of
+from ..federated.personalization import Personal
 from ..foundation import Refusal, digest, unpack
 from ..models.bundle import Bundle
 from ..models.data import Scaling, Schema
@@ -21,6 +23,7 @@ MAX_READING_BYTES = 32 * 1024 * 1024
 class Reading(msgspec.Struct, frozen=True, array_like=True):
     schema: Schema
     scaling: Scaling | None = None
+    personal: Personal | None = None
 
     def to_bytes(self) -> bytes:
         return zlib.compress(msgspec.msgpack.encode(self), 9)
@@ -38,6 +41,7 @@ class Assets:
 
     blobs: tuple[bytes, ...]
     roomy: bool = True  # memory is plentiful here, so interpreters may stay open
+    _local: threading.local = field(default_factory=threading.local, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, bundle: bytes, origin: bytes, reading: Reading) -> "Assets":
@@ -64,9 +68,12 @@ class Assets:
     def bundle(self) -> Bundle:
         return Bundle.from_bytes(self.blobs[0])
 
-    @cached_property
+    @property
     def trainer(self) -> Trainer:
-        return Trainer(self.bundle, ROOMY_BYTES) if self.roomy else Trainer(self.bundle)
+        """This thread's."""
+        if not hasattr(self._local, "trainer"):
+            self._local.trainer = Trainer(self.bundle, ROOMY_BYTES) if self.roomy else Trainer(self.bundle)
+        return self._local.trainer
 
     @cached_property
     def space(self) -> Space:

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from ..foundation import FedlingError, locked
 from ..models.keras_export import final_files, tflite_metrics
 from ..models.keyboard import VOCABULARY_FILE
@@ -23,22 +25,37 @@ def finish(task: TaskLike, run: str | os.PathLike[str]) -> Summary:
         if (checkpoint := folder.resume(prepared.fingerprint())) is None:
             raise FedlingError(f"{run} holds no finished round of this task.")
         space = Assets(checkpoint.assets).space
-        return finish_run(folder, prepared, checkpoint.with_model(checkpoint.state.model.restored(space)))
+        return finish_run(folder, prepared, checkpoint.with_models(lambda model: model.restored(space)))
 
 
 def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) -> Summary:
     """Write the model that devices hold in its forms, then the report and, last, the summary."""
     assets, model, test = Assets(checkpoint.assets), checkpoint.state.model, prepared.test
     schema, scaling = assets.reading.schema, assets.reading.scaling and assets.reading.scaling.arrays()
-    int8_metrics = {}
-    if prepared.source is None:
-        files = {"model.tflite": standalone_tflite(assets.bundle, model.weights, scaling)}
-        for name in KERAS_FILES:  # of an earlier round
-            (folder.path / name).unlink(missing_ok=True)
-    else:
+    int8_metrics, source = {}, prepared.source
+
+    def files_of(weights: np.ndarray) -> dict[str, bytes]:
+        if source is None:
+            return {"model.tflite": standalone_tflite(assets.bundle, weights, scaling)}
         # Only the test file may calibrate: it is the only data that the coordinator holds.
-        files = final_files(prepared.source, model.weights, scaling=scaling, calibration=test)
-        int8_metrics = tflite_metrics(prepared.source, files["model.int8.tflite"], test) if test else {}
+        return final_files(source, weights, scaling=scaling, calibration=test)
+
+    files = files_of(model.weights)
+    for number, state in enumerate(checkpoint.states if checkpoint.centres else ()):
+        own = files_of(state.model.weights) if number else files
+        files = files | {f"clusters/{number}/{name}": content for name, content in own.items()}
+    if source and test:
+        int8_metrics = tflite_metrics(source, files["model.int8.tflite"], test)
+    for stale in (
+        ()
+        if source
+        else (
+            path
+            for name in KERAS_FILES
+            for path in (folder.path / name, *folder.path.glob(f"clusters/*/{name}"))
+        )
+    ):
+        stale.unlink(missing_ok=True)  # of an earlier round
     if schema.words:
         files[VOCABULARY_FILE] = "".join(f"{word}\n" for word in schema.words).encode()
     for name, content in files.items():
@@ -58,6 +75,12 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
         metrics=dict(metrics),
         evaluated_on="the test data" if test else on_devices,
         int8_metrics=dict(int8_metrics),
+        spread=checkpoint.spread if checkpoint.polled else None,
+        measurements=history[-1].measurements if history else {},
+        clusters=[
+            sorted(name for name, cluster in checkpoint.cluster_of.items() if cluster == number)
+            for number in range(len(checkpoint.centres))
+        ],
         bytes=checkpoint.bytes,
         float32_payload_bytes=2 * 4 * assets.bundle.size * checkpoint.updates,
         elapsed_s=round(checkpoint.elapsed_s, 3),

@@ -6,19 +6,39 @@ from pathlib import Path
 
 import msgspec
 
+from ..federated.personalization import Personal, tensors_of
 from ..foundation import FedlingError, digest
 from ..models.bundle import Export
 from ..models.data import Schema, read_examples, resolve_schema
 from ..models.examples import Examples
 from ..models.keras_export import ModelSource, export_source
+from .assets import Reading
 from .task import Task
 from .task_file import TaskLike, load_task
 
 # A run may resume with these changed.
 _FREE_KEYS = {
-    "training": ("rounds", "evaluate_every", "deliver_every", "wait_for_devices", "deadline_s", "quorum"),
+    "training": (
+        "rounds",
+        "evaluate_every",
+        "deliver_every",
+        "wait_for_devices",
+        "deadline_s",
+        "quorum",
+        "wait_for",
+        "patience",
+    ),
     "compression": ("round_budget_bytes", "day_budget_bytes"),
-    "simulation": ("hardware", "links", "lost_messages", "crashes", "day_s"),
+    "simulation": (
+        "hardware",
+        "links",
+        "lost_messages",
+        "crashes",
+        "day_s",
+        "stragglers",
+        "speed_range",
+        "wire",
+    ),
     "data": ("train", "test", "public"),
     "model": ("source", "custom_objects"),
 }
@@ -32,10 +52,23 @@ class Prepared:
     schema: Schema
     test: Examples | None  # unscaled
 
+    @property
+    def reading(self) -> Reading:
+        """What devices are told at first."""
+        training = self.task.training
+        if not (training.local_layers or training.fine_tune_epochs):
+            return Reading(self.schema)
+        tensors = tensors_of(training.local_layers, self.export.bundle)
+        return Reading(
+            self.schema, None, Personal(tensors, training.fine_tune_epochs, training.learning_rate)
+        )
+
     def fingerprint(self) -> dict[str, str]:
         """What must stay the same for a run to resume, by a name that its user knows."""
         keys = {
-            f"[{table}] {key}": msgspec.json.encode(value).decode()
+            f"[{table}] {key}": msgspec.json.encode(
+                Path(value).name if key in ("algorithm", "rule") else value
+            ).decode()
             for table, values in msgspec.to_builtins(self.task).items()
             for key, value in values.items()
             if key not in _FREE_KEYS.get(table, ())

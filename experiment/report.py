@@ -49,4 +49,10 @@ def _plots(summary: Summary, history: list[RoundRecord]) -> list[str]:
     for axes in (*plots, traffic):
         axes.legend(frameon=False)
         axes.locator_params(axis="x", integer=axes.get_xlabel() == "round")
-    return [as_svg(axes) for axes in (*plots, traffic)]
+    plots.append(traffic)
+    if summary.spread:
+        plots.append(axes := new_plot(f"{summary.spread.metric} on a device's own data", "devices"))
+        scores, counts = zip(*summary.spread.histogram, strict=True)
+        axes.vlines(scores, 0, counts, linewidth=4)
+        axes.locator_params(axis="y", integer=True)
+    return list(map(as_svg, plots))

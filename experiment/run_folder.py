@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ..federated import LearningState
+from ..federated.spread import Spread
 from ..foundation import FedlingError, StoredFormat, locked, write_atomically
 from ..protocol import Keys, Traffic
 from ..quantization import Model
@@ -19,11 +22,12 @@ KERAS_FILES = ("model.keras", "model.int8.tflite")  # making them takes TensorFl
 
 class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
     round: int
-    invited: int
-    updates: int
-    refused: dict[str, str]  # why, by device
-    clipped: list[str]
-    train_loss: float | None
+    invited: int = 0
+    updates: int = 0
+    refused: dict[str, str] = {}  # why, by device
+    clipped: list[str] = []
+    train_loss: float | None = None
+    measurements: dict[str, Any] = {}  # the algorithm's own
     metrics: dict[str, float | None] = {}
     bytes: Traffic  # since the run began
     first_download_bytes: int  # the part of them that gave devices their first model
@@ -38,15 +42,25 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     delivered: bool = False  # its model went to all devices that were online
     rolled_back: bool = False  # and devices have yet to be told
     round: int = 0
-    state: LearningState  # on disk, with its model slimmed
+    states: list[LearningState]  # one for each cluster; on disk, with their models slimmed
+    cluster_of: dict[str, int] = {}
+    centres: list[list[float]] = []
+    polled: bool = False  # devices were asked for their scores with this model
+    spread: Spread | None = None
     accepted_rounds: dict[str, int] = {}  # by device, the last round that holds its update
     updates: int = 0
     bytes: Traffic = msgspec.field(default_factory=Traffic)
     first_download_bytes: int = 0
     elapsed_s: float = 0.0
 
-    def with_model(self, model: Model) -> "Checkpoint":
-        return msgspec.structs.replace(self, state=msgspec.structs.replace(self.state, model=model))
+    @property
+    def state(self) -> LearningState:
+        """The only one, or the largest cluster's."""
+        return self.states[0]
+
+    def with_models(self, change: Callable[[Model], Model]) -> "Checkpoint":
+        states = [msgspec.structs.replace(state, model=change(state.model)) for state in self.states]
+        return msgspec.structs.replace(self, states=states)
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,6 +73,9 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, float | None]
     evaluated_on: str
     int8_metrics: dict[str, float | None]
+    spread: Spread | None = None  # over devices, each on its own data
+    measurements: dict[str, Any] = {}  # of the last round
+    clusters: list[list[str]] = []  # their devices
     bytes: Traffic
     float32_payload_bytes: int  # what the same updates and their models come to as bare float32
     elapsed_s: float
@@ -151,9 +168,6 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
 
-    def record_of(self, round: int) -> RoundRecord | None:
-        return next((record for record in self.history() if record.round == round), None)
-
     def history(self) -> list[RoundRecord]:
         content = self._history.read_bytes() if self._history.exists() else b""
         whole_lines = content[: content.rfind(b"\n") + 1]  # a power cut may leave half of the last
@@ -166,6 +180,7 @@ class RunFolder:
         return list({record.round: record for record in records}.values())
 
     def write(self, name: str, content: bytes) -> None:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path / name, content)
 
     def write_summary(self, summary: Summary) -> None:

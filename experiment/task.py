@@ -5,11 +5,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess, LocalSgd, fed_avg
+from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess
+from ..federated.clustering import MAX_CLUSTERS
+from ..federated.schedules import SHAPES
 from ..models.data import DataSettings, peek
 from ..models.keras_export import ModelSource
 from ..models.zoo import ZOO
 from ..quantization import IMPORTANCE, PRESETS, Compression, auto
+from .combinations import check_combinations
+from .recipe import build_process
 
 Rate = Annotated[float, Meta(gt=0, le=1e6)]
 Whole = Annotated[int, Meta(ge=1, le=10_000_000)]
@@ -37,6 +41,7 @@ class ModelSettings(_Table, frozen=True, kw_only=True):
 
 
 class TrainingSettings(_Table, frozen=True, kw_only=True):
+    algorithm: str = "fedavg"
     rounds: Whole = 50
     devices_per_round: Annotated[int, Meta(ge=1, le=1_000_000)] = 10
     local_epochs: Annotated[int, Meta(ge=1, le=10_000)] = 1
@@ -44,6 +49,19 @@ class TrainingSettings(_Table, frozen=True, kw_only=True):
     batch_size: Annotated[int, Meta(ge=1, le=8192)] = 32
     learning_rate: Rate = 0.05
     proximal: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    partial_work: bool | None = None
+    schedule: str = "constant"
+    server_schedule: str = "constant"
+    warmup_rounds: Annotated[int, Meta(ge=0, le=10_000_000)] = 0
+    patience: Whole | None = None
+    weighting: str = "examples"
+    groups: dict[str, str | tuple[str, ...]] | None = None
+    agnostic_rate: Annotated[float, Meta(gt=0, le=10)] = 0.1
+    buffer: Whole | None = None
+    clusters: str | None = None
+    cluster_count: Annotated[int, Meta(ge=2, le=MAX_CLUSTERS)] | None = None
+    local_layers: tuple[str, ...] = ()
+    fine_tune_epochs: Annotated[int, Meta(ge=0, le=10_000)] = 0
     server_optimizer: str = "sgd"
     server_learning_rate: Rate | None = None
     server_momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
@@ -53,8 +71,15 @@ class TrainingSettings(_Table, frozen=True, kw_only=True):
     wait_for_devices: Whole | None = None
     deadline_s: Annotated[float, Meta(gt=0, le=7 * 86_400)] = 120.0
     quorum: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    wait_for: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
     def __post_init__(self) -> None:
+        if (self.buffer or 0) > self.devices_per_round:
+            raise ValueError("buffer is larger than devices_per_round, the devices that are at work at once")
+        if self.wait_for < self.quorum:
+            raise ValueError("wait_for is below quorum, so no round could end. Raise it, or lower quorum")
+        if self.cluster_count and self.clusters != "data":
+            raise ValueError('cluster_count belongs to clusters = "data"')
         if self.server_momentum is not None and not hasattr(
             SERVER_OPTIMIZERS[self.server_optimizer], "momentum"
         ):
@@ -102,12 +127,15 @@ class SimulationSettings(_Table, frozen=True, kw_only=True):
     lost_messages: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     crashes: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
     day_s: Annotated[float, Meta(ge=10, le=86_400)] = 86_400.0
+    stragglers: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    speed_range: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
+    wire: bool = True
     attack: str = "none"
     attackers: float = 0.0
 
     @property
     def is_modelled(self) -> bool:
-        return bool(self.hardware or self.links or self.lost_messages or self.crashes)
+        return bool(self.hardware or self.links or self.lost_messages or self.crashes or self.stragglers)
 
 
 class Task(_Table, frozen=True, kw_only=True):
@@ -122,6 +150,26 @@ class Task(_Table, frozen=True, kw_only=True):
     topology: TopologySettings = TopologySettings()
     simulation: SimulationSettings = SimulationSettings()
 
+    def __post_init__(self) -> None:
+        check_combinations(self)
+        if self.simulation.speed_range > 1 and not self.simulation.hardware:
+            raise ValueError("speed_range slows down [simulation] hardware, so name some")
+
+    @property
+    def own_files(self) -> list[str]:
+        """Those that define its algorithm and its rule."""
+        return [
+            place.rpartition(":")[0]
+            for place in (self.training.algorithm, self.aggregation.rule)
+            if ":" in place
+        ]
+
+    @property
+    def workers_rule(self) -> str | None:
+        """The rule that workers add up by, if its name is all that they need."""
+        is_plain = not self.own_files and self.training.weighting == "examples" and not self.training.buffer
+        return self.aggregation.rule if is_plain else None
+
     def model_source(self) -> ModelSource:
         """The model, sized by the task where it speaks and by the data on this machine otherwise."""
         model, found = self.model, peek(self.data)
@@ -133,20 +181,17 @@ class Task(_Table, frozen=True, kw_only=True):
         )
 
     def process(self, compression: Compression | None = None) -> LearningProcess:
-        training = self.training
-        local = LocalSgd(
-            training.learning_rate, training.local_epochs, training.local_steps, training.proximal or None
-        )
-        given = {"learning_rate": training.server_learning_rate, "momentum": training.server_momentum}
-        server = SERVER_OPTIMIZERS[training.server_optimizer](
-            **{k: v for k, v in given.items() if v is not None}
-        )
-        return fed_avg(local, server, RULES[self.aggregation.rule], compression or self.compression.build())
+        return build_process(self.training, self.aggregation.rule, compression or self.compression.build())
 
 
 # Every key that takes one of a few values. Anything else is refused when the task is loaded.
 CHOICES: dict[tuple[str, str], list[Any]] = {
     ("training", "server_optimizer"): list(SERVER_OPTIMIZERS),
+    ("training", "algorithm"): ["fedavg", "fedsgd"],
+    ("training", "schedule"): list(SHAPES),
+    ("training", "server_schedule"): list(SHAPES),
+    ("training", "weighting"): ["examples", "agnostic"],
+    ("training", "clusters"): ["data", "hardware"],
     ("compression", "preset"): list(PRESETS),
     ("compression", "importance"): list(IMPORTANCE),
     ("aggregation", "rule"): list(RULES),

@@ -14,6 +14,7 @@ from .task import CHOICES, ZOO_SERVER, ZOO_TRAINING, Task
 
 MAX_TASK_CHARACTERS = 1024 * 1024
 _PATH_KEYS = (("data", "train"), ("data", "test"), ("data", "public"), ("model", "custom_objects"))
+_OWN_KEYS = (("training", "algorithm"), ("aggregation", "rule"))  # may be a "file.py:function"
 _KEYS = {
     table.name: [key.name for key in msgspec.structs.fields(table.type)]
     for table in msgspec.structs.fields(Task)
@@ -70,7 +71,10 @@ def _checked(tables: dict[str, Any], where: str, folder: Path) -> Task:
         if isinstance(value := tables.get(table, {}).get(key), str):
             tables = _merged(tables, {table: {key: str(folder / Path(value).expanduser())}})
     for (table, key), choices in CHOICES.items():
-        if (value := tables.get(table, {}).get(key)) is not None:
+        value = tables.get(table, {}).get(key)
+        if (table, key) in _OWN_KEYS and isinstance(value, str) and ".py:" in value:
+            tables = _merged(tables, {table: {key: str(folder / Path(value).expanduser())}})
+        elif value is not None:
             tables = _merged(tables, {table: {key: _choice(value, choices, f"{where}: [{table}] {key}")}})
     source, training = tables["model"]["source"], tables.get("training", {})
     server = ZOO_SERVER.get(source, {})

@@ -1,9 +1,29 @@
 """Federated computations in the style of TensorFlow Federated: placements, operators, stages, recipes."""
 
 from .aggregation import Accumulator, Aggregate, Aggregator, Compressed, WeightedMean
-from .client_work import Client, ClientWork, Evaluate, FeatureMoments, Keep, LocalResult, LocalSgd
+from .agnostic import Agnostic
+from .client_work import (
+    Client,
+    ClientWork,
+    Evaluate,
+    FeatureMoments,
+    FullGradient,
+    Keep,
+    LocalResult,
+    LocalSgd,
+)
 from .clipping import Clipped
-from .learning_process import RULES, LearningProcess, LearningState, Setting, fed_adam, fed_avg
+from .contribution import Contribution
+from .learning_process import (
+    RULES,
+    LearningProcess,
+    LearningState,
+    Setting,
+    fed_adam,
+    fed_avg,
+    fed_prox,
+    fed_sgd,
+)
 from .operators import (
     CLIENTS,
     SERVER,
@@ -17,8 +37,11 @@ from .operators import (
     federated_mean,
     federated_sum,
     federated_value,
+    federated_zip,
 )
-from .order import Contribution, Order, layout_of
+from .order import Order, layout_of
+from .own_work import client_work
+from .schedules import Schedule
 from .server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
 from .upload import Upload
 
@@ -32,6 +55,7 @@ __all__ = [
     "Adam",
     "Aggregate",
     "Aggregator",
+    "Agnostic",
     "AtClients",
     "AtServer",
     "Client",
@@ -42,6 +66,7 @@ __all__ = [
     "Contribution",
     "Evaluate",
     "FeatureMoments",
+    "FullGradient",
     "Keep",
     "LearningProcess",
     "LearningState",
@@ -50,18 +75,23 @@ __all__ = [
     "Momentum",
     "Order",
     "PlacementError",
+    "Schedule",
     "Setting",
     "Sgd",
     "Upload",
     "WeightedMean",
     "Yogi",
+    "client_work",
     "fed_adam",
     "fed_avg",
+    "fed_prox",
+    "fed_sgd",
     "federated_aggregate",
     "federated_broadcast",
     "federated_map",
     "federated_mean",
     "federated_sum",
     "federated_value",
+    "federated_zip",
     "layout_of",
 ]

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..quantization import AnyUplink, Float32Uplink, Layout, Pace
+from .contribution import Contribution
 from .fixed_point import ExactSum, VectorSum
-from .order import Contribution
 from .upload import Upload
 
 State = dict[str, Any]  # numbers, text and arrays, so that it fits a checkpoint
@@ -21,6 +21,7 @@ class Aggregate:
     update: np.ndarray | None  # the weighted mean, for all weights
     state: State = field(default_factory=dict)  # the aggregator's, for its next round
     measurements: dict[str, Any] = field(default_factory=dict)
+    examples: float = 1.0  # that devices claimed, whatever weight they were given
 
 
 class Accumulator(Protocol):
@@ -64,14 +65,14 @@ class _Totals:
     streams = True
 
     def __init__(self, layout: Layout) -> None:
-        self._sums = ExactSum()  # the weight comes first
+        self._sums = ExactSum()  # the weight and the examples come first
         self._update = VectorSum(layout.size)
         self._state_update = ExactSum()
         self._has_update = False
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
         weight = contribution.weight
-        self._sums.add(np.append(weight, contribution.sums))
+        self._sums.add(np.append([weight, contribution.examples or weight], contribution.sums))
         if contribution.update is not None and contribution.state_update is not None:
             self._has_update = True
             self._update.add(contribution.update, weight)
@@ -91,10 +92,10 @@ class _Totals:
         totals = self._sums.total()
         weight = float(totals[0])
         if not self._has_update:
-            return Aggregate(weight, totals[1:], None)
+            return Aggregate(weight, totals[2:], None, examples=float(totals[1]))
         with np.errstate(over="ignore"):
             update = (np.append(self._update.total(), self._state_update.total()) / weight).astype(np.float32)
-        return Aggregate(weight, totals[1:], update)
+        return Aggregate(weight, totals[2:], update, examples=float(totals[1]))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -13,6 +13,8 @@ from ..models.bundle import Bundle
 from ..models.data import are_moments, feature_moments, moments_size
 from ..models.examples import Examples
 from ..models.trainer import Trainer
+from ..quantization import length
+from . import spread
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,22 @@ class Client:
     held_out: Examples  # the training rows themselves, when the task holds none out
     rng: np.random.Generator
     cancelled: Callable[[], bool] = lambda: False
+    elapsed_s: Callable[[int], float] = lambda _rows: (
+        0.0
+    )  # since the work began, now that so many rows are done
+    given: tuple[np.ndarray, ...] = ()  # what was broadcast beside the model
+    hardware: str = ""
+
+    def batches(self, epochs: int = 1, time_s: float | None = None) -> Iterator[np.ndarray]:
+        """Shuffled row numbers, until the work is cancelled or, after one batch at least, the time is up."""
+        size, rows = self.trainer.bundle.batch_size, 0
+        for _ in range(epochs):
+            order = self.rng.permutation(len(self.train))
+            for start in range(0, len(order), size):
+                if self.cancelled() or (rows and time_s is not None and self.elapsed_s(rows) >= time_s):
+                    return
+                yield (batch := order[start : start + size])
+                rows += len(batch)
 
 
 @dataclass(frozen=True)
@@ -36,7 +54,10 @@ class LocalResult:
 
 
 class ClientWork(msgspec.Struct, frozen=True, array_like=True):
-    makes_update: ClassVar[bool] = False
+    @property
+    def makes_update(self) -> bool:
+        """If so, its first two sums are the loss and the rows that it is over."""
+        return False
 
     def sums_size(self, bundle: Bundle) -> int: ...
 
@@ -46,22 +67,34 @@ class ClientWork(msgspec.Struct, frozen=True, array_like=True):
         """Whether any data at all has these sums."""
         return True
 
+    def scheduled(self, factor: float) -> "ClientWork":
+        """With its learning rate, if it has one, times `factor`."""
+        rate = getattr(self, "learning_rate", None)
+        return (
+            self
+            if rate is None or factor == 1
+            else msgspec.structs.replace(self, learning_rate=rate * factor)
+        )
+
 
 class LocalSgd(ClientWork, frozen=True, tag="sgd"):
-    """Minibatch SGD from the broadcast model. Its sums are the loss and the rows that it is over."""
+    """Minibatch SGD from the broadcast model. With `proximal`, a third sum measures dissimilarity."""
 
     learning_rate: float
     epochs: Annotated[int, Meta(ge=1)] = 1
     max_steps: Annotated[int, Meta(ge=1)] | None = None
     proximal: float | None = None  # FedProx's mu (Li et al. 2020)
+    time_s: float | None = None  # after which the device sends what it has
 
-    makes_update: ClassVar[bool] = True
+    @property
+    def makes_update(self) -> bool:
+        return True
 
     def sums_size(self, bundle: Bundle) -> int:
-        return 2
+        return 3 if self.proximal else 2
 
     def run(self, client: Client) -> LocalResult:
-        batches = itertools.islice(self._batches(client), self.max_steps)
+        batches = itertools.islice(client.batches(self.epochs, self.time_s), self.max_steps)
         fit = client.trainer.fit(
             client.weights,
             client.train,
@@ -75,18 +108,34 @@ class LocalSgd(ClientWork, frozen=True, tag="sgd"):
             rows = client.rng.permutation(len(client.train))[: client.trainer.bundle.batch_size]
             return client.trainer.gradients(fit.weights, client.train.take(rows), client.rng)[0]
 
-        return LocalResult(
-            len(client.train), np.array([fit.loss_sum, fit.rows]), fit.weights - client.weights, gradient
-        )
+        update, sums = fit.weights - client.weights, [fit.loss_sum, fit.rows]
+        if self.proximal:
+            sums.append(len(client.train) * length(update[: client.trainer.bundle.trainable_size]) ** 2)
+        return LocalResult(len(client.train), np.array(sums), update, gradient)
 
-    def _batches(self, client: Client) -> Iterator[np.ndarray]:
-        batch_size = client.trainer.bundle.batch_size
-        for _ in range(self.epochs):
-            order = client.rng.permutation(len(client.train))
-            for start in range(0, len(order), batch_size):
-                if client.cancelled():
-                    return
-                yield order[start : start + batch_size]
+
+class FullGradient(ClientWork, frozen=True, tag="gradient"):
+    """FedSGD: one step along the gradient over all of the device's rows."""
+
+    learning_rate: float
+
+    @property
+    def makes_update(self) -> bool:
+        return True
+
+    def sums_size(self, bundle: Bundle) -> int:
+        return 2
+
+    def run(self, client: Client) -> LocalResult:
+        update, loss_sum, rows = np.zeros_like(client.weights), 0.0, len(client.train)
+        for batch in client.batches():
+            # A step from the same weights each time, which also moves running statistics and constrains.
+            fit = client.trainer.fit(
+                client.weights, client.train, [batch], self.learning_rate, rng=client.rng
+            )
+            update += (fit.weights - client.weights) * np.float32(len(batch) / rows)
+            loss_sum += fit.loss_sum
+        return LocalResult(rows, np.array([loss_sum, rows]), update)
 
 
 class Evaluate(ClientWork, frozen=True, tag="evaluate"):
@@ -97,6 +146,23 @@ class Evaluate(ClientWork, frozen=True, tag="evaluate"):
 
     def run(self, client: Client) -> LocalResult:
         return LocalResult(len(client.held_out), client.trainer.evaluate(client.weights, client.held_out))
+
+
+class Score(ClientWork, frozen=True, tag="score"):
+    """A 1 in the bin of this device's own score. Summed, they are the fleet's histogram."""
+
+    metric: str
+
+    def sums_size(self, bundle: Bundle) -> int:
+        return spread.BINS
+
+    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
+        return bool(np.count_nonzero(sums) <= 1 and sums.sum() in (0, 1))
+
+    def run(self, client: Client) -> LocalResult:
+        metrics = client.trainer.metrics(client.trainer.evaluate(client.weights, client.held_out))
+        score = metrics.get(self.metric, np.nan) if len(client.held_out) else np.nan
+        return LocalResult(len(client.held_out), spread.in_bin(self.metric, score))
 
 
 class FeatureMoments(ClientWork, frozen=True, tag="moments"):
@@ -117,6 +183,3 @@ class Keep(ClientWork, frozen=True, tag="keep"):
 
     def sums_size(self, bundle: Bundle) -> int:
         return 0
-
-
-AnyWork = LocalSgd | Evaluate | FeatureMoments | Keep

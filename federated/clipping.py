@@ -12,7 +12,7 @@ import numpy as np
 
 from ..quantization import Layout, Pace, length, steps
 from .aggregation import Accumulator, Aggregate, Aggregator, State
-from .order import Contribution
+from .contribution import Contribution
 from .upload import Upload
 
 Caps = tuple[float, float, float]  # of the weight, and of the pull on trainable weights and on state

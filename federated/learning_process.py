@@ -1,6 +1,6 @@
 """A round of learning as four replaceable stages, and the algorithms that are recipes of them."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +8,16 @@ import msgspec
 import numpy as np
 
 from ..foundation import FedlingError
-from ..quantization import PRESETS, Compression, Downlink, Model, Pace, Progress, Space
-from .aggregation import Aggregator, Compressed, State, WeightedMean
-from .client_work import ClientWork, LocalSgd
+from ..quantization import PRESETS, Compression, Downlink, Model, Pace, Progress, Space, length
+from .aggregation import Aggregate, Aggregator, Compressed, State, WeightedMean
+from .client_work import ClientWork, FullGradient, LocalSgd
 from .clipping import Clipped
-from .operators import federated_aggregate, federated_broadcast, federated_map, federated_value
+from .operators import AtClients, federated_aggregate, federated_broadcast, federated_map, federated_value
+from .schedules import Schedule
 from .server_optimizers import Adam, ServerOptimizer, Sgd
 
-RULES: dict[str, Aggregator] = {"clipped_mean": Clipped(WeightedMean()), "mean": WeightedMean()}
+# A rule wraps the aggregator that weighs and averages.
+RULES: dict[str, Callable[[Aggregator], Aggregator]] = {"clipped_mean": Clipped, "mean": lambda mean: mean}
 
 
 class LearningState(msgspec.Struct, frozen=True):
@@ -24,6 +26,10 @@ class LearningState(msgspec.Struct, frozen=True):
     distributor: State
     aggregator: State
     finalizer: State
+    own: State = {}  # for an algorithm's own use
+
+    def with_own(self, **values: Any) -> "LearningState":
+        return msgspec.structs.replace(self, own=self.own | values)
 
 
 @dataclass(frozen=True)
@@ -35,28 +41,57 @@ class Setting:
     pace: Callable[[], Pace]
 
 
+Output = tuple[LearningState, dict[str, Any]]  # and measurements
+Algorithm = Callable[["LearningProcess", LearningState, Setting], Awaitable[Output]]
+
+
+async def one_round(process: "LearningProcess", state: LearningState, setting: Setting) -> Output:
+    """Distribute, work, aggregate, finalize."""
+    pace = setting.pace()
+    work = process.client_work.scheduled(process.client_schedule.factor(pace.round, pace.rounds))
+    results = federated_map(work, process.distribute(state, setting))
+    aggregate = await federated_aggregate(results, process.aggregator, state.aggregator)
+    return process.finalize(state, aggregate.value, setting)
+
+
 @dataclass(frozen=True)
 class LearningProcess:
+    """An iterative process: `initialize` gives a state, and each `next` a new one with measurements."""
+
     distributor: Downlink
     client_work: ClientWork
     aggregator: Aggregator
     finalizer: ServerOptimizer
+    algorithm: Algorithm = one_round
+    client_schedule: Schedule = Schedule()  # noqa: RUF009 (frozen)
+    server_schedule: Schedule = Schedule()  # noqa: RUF009
 
     def initialize(self, weights: np.ndarray, setting: Setting) -> LearningState:
         memory, model = self.distributor.first(weights, setting.space)
         return LearningState(weights, model, memory, {}, {})
 
-    async def next(self, state: LearningState, setting: Setting) -> tuple[LearningState, dict[str, Any]]:
+    async def next(self, state: LearningState, setting: Setting) -> Output:
         """LearningState@SERVER -> (LearningState, measurements)@SERVER"""
-        sent = self.distributor.for_training(state.model, setting.pace(), setting.space)
-        results = federated_map(self.client_work, federated_broadcast(federated_value(sent)))
-        aggregate = (await federated_aggregate(results, self.aggregator, state.aggregator)).value
-        assert aggregate.update is not None
+        output = await self.algorithm(self, state, setting)
+        if not (isinstance(output, tuple) and list(map(type, output)) == [LearningState, dict]):
+            raise FedlingError("An algorithm must return its next state and a dict of measurements.")
+        return output
 
+    def distribute(self, state: LearningState, setting: Setting) -> AtClients:
+        """LearningState@SERVER -> Model@CLIENTS"""
+        sent = self.distributor.for_training(state.model, setting.pace(), setting.space)
+        return federated_broadcast(federated_value(sent))
+
+    def finalize(self, state: LearningState, aggregate: Aggregate, setting: Setting) -> Output:
+        """Step the weights by the aggregate's update, and publish them."""
+        if aggregate.update is None:
+            raise FedlingError("Only work that makes an update can be finalized.")
+        pace = setting.pace()
         # Running statistics are averaged as they are: an optimizer's momentum has no meaning for them.
-        update, state_update = np.split(aggregate.update, [setting.space.layout.size])
+        update, state_update = np.split(aggregate.update.astype(np.float32), [setting.space.layout.size])
         with np.errstate(over="ignore", invalid="ignore"):
             finalizer, change = self.finalizer.step(state.finalizer, update)
+            change = change * np.float32(self.server_schedule.factor(pace.round, pace.rounds))
             weights = state.weights + np.append(change, state_update)
         if not np.abs(weights).max() < 1e15:
             raise FedlingError(
@@ -64,21 +99,34 @@ class LearningProcess:
             )
         weights[setting.nonnegative] = np.maximum(weights[setting.nonnegative], 0)
 
-        progress = Progress(weights, change, update, setting.pace())
+        progress = Progress(weights, change, update, pace)
         memory, model = self.distributor.publish(state.distributor, state.model, progress, setting.space)
-        loss_sum, rows = aggregate.sums[:2]
-        measurements = {"train_loss": float(loss_sum / max(rows, 1)), **aggregate.measurements}
-        return LearningState(weights, model, memory, aggregate.state, finalizer), measurements
+        loss_sum, rows, *more = aggregate.sums.tolist()
+        measurements = {"train_loss": loss_sum / max(rows, 1), **aggregate.measurements}
+        if getattr(self.client_work, "proximal", None) and more and (common := length(update)):
+            # Li et al.'s B, with updates for gradients: 1 where devices agree, and more the less they do.
+            measurements["dissimilarity"] = max(more[0] / aggregate.examples, 0) ** 0.5 / common
+        return LearningState(weights, model, memory, aggregate.state, finalizer, state.own), measurements
 
 
 def fed_avg(
-    local: LocalSgd,
+    local: ClientWork,
     server: ServerOptimizer = Sgd(),  # noqa: B008 (frozen)
-    rule: Aggregator = RULES["clipped_mean"],
+    rule: Aggregator = Clipped(WeightedMean()),  # noqa: B008
     compression: Compression = PRESETS["auto"],
 ) -> LearningProcess:
     """McMahan et al. 2017: local SGD, then the mean of the updates, weighted by examples."""
     return LearningProcess(compression.downlink, local, Compressed(rule, compression.uplink), server)
+
+
+def fed_sgd(learning_rate: float, **stages: Any) -> LearningProcess:
+    """FedAvg with one step on all of each device's rows."""
+    return fed_avg(FullGradient(learning_rate), **stages)
+
+
+def fed_prox(local: LocalSgd, mu: float, **stages: Any) -> LearningProcess:
+    """Li et al. 2020: FedAvg with a pull towards the broadcast model."""
+    return fed_avg(msgspec.structs.replace(local, proximal=mu), **stages)
 
 
 def fed_adam(

@@ -5,7 +5,7 @@ awaiting its aggregate hands a `Collect` to whoever drives the computation, whic
 resumes it. No event loop is involved.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, overload
 
@@ -21,6 +21,7 @@ U = TypeVar("U")
 
 SERVER = "SERVER"
 CLIENTS = "CLIENTS"
+MAX_GIVEN = 8192  # numbers that travel beside the model, uncompressed
 
 
 class PlacementError(FedlingError):
@@ -35,10 +36,11 @@ class AtServer(Generic[T]):
 
 @dataclass(frozen=True)
 class AtClients:
-    """The broadcast model at each client or, once work is mapped over it, that work's result."""
+    """What was broadcast to each client or, once work is mapped over it, that work's result."""
 
-    model: Model
+    model: Model | None
     work: ClientWork | None = None
+    given: tuple[np.ndarray, ...] = ()
     placement = CLIENTS
 
     @property
@@ -54,6 +56,7 @@ class Collect:
     work: ClientWork
     aggregator: Aggregator
     state: State
+    given: tuple[np.ndarray, ...] = ()
 
     def __await__(self) -> Generator["Collect", Aggregate, Aggregate]:
         return (yield self)
@@ -71,10 +74,36 @@ def federated_value(value: T) -> AtServer[T]:
     return AtServer(value)
 
 
-def federated_broadcast(model: AtServer[Model]) -> AtClients:
-    """Model@SERVER -> Model@CLIENTS"""
-    _expect(model, SERVER, "federated_broadcast")
-    return AtClients(model.value)
+def federated_broadcast(value: AtServer[Any]) -> AtClients:
+    """T@SERVER -> T@CLIENTS, for a model, a number or a vector. Work finds the last two in `client.given`."""
+    _expect(value, SERVER, "federated_broadcast")
+    if isinstance(value.value, Model):
+        return AtClients(value.value)
+    if (numbers := np.asarray(value.value)).dtype.kind not in "biuf":
+        raise PlacementError(f"Only a model or numbers can be broadcast, not a {type(value.value).__name__}.")
+    return AtClients(None, given=(numbers.ravel(),))
+
+
+@overload
+def federated_zip(values: Sequence[AtClients]) -> AtClients: ...
+@overload
+def federated_zip(values: Sequence[AtServer[Any]]) -> AtServer[tuple[Any, ...]]: ...
+def federated_zip(values: Sequence[Any]) -> Any:
+    """(T@P, U@P, ...) -> (T, U, ...)@P"""
+    placement = CLIENTS if values and isinstance(values[0], AtClients) else SERVER
+    for value in values:
+        _expect(value, placement, f"federated_zip, whose first value is at {placement},")
+    if placement == SERVER:
+        return AtServer(tuple(value.value for value in values))
+    models, given = (
+        [v.model for v in values if v.model],
+        tuple(numbers for v in values for numbers in v.given),
+    )
+    if len(models) > 1 or any(value.work for value in values):
+        raise PlacementError("At CLIENTS, zip one broadcast model with broadcast numbers, and then map work.")
+    if sum(map(len, given)) > MAX_GIVEN:
+        raise PlacementError(f"At most {MAX_GIVEN:,} numbers can be broadcast beside the model.")
+    return AtClients(models[0] if models else None, given=given)
 
 
 @overload
@@ -85,6 +114,8 @@ def federated_map(function: Any, value: Any) -> Any:
     """(T -> U), T@SERVER -> U@SERVER, or ClientWork, Model@CLIENTS -> result@CLIENTS"""
     if isinstance(function, ClientWork):
         _expect(value, CLIENTS, "federated_map of client work")
+        if value.model is None:
+            raise PlacementError("Client work needs a model. Zip these values with a broadcast one.")
         if value.work is not None:
             raise PlacementError("Client work starts from a broadcast model, not from other work's result.")
         return replace(value, work=function)
@@ -99,9 +130,9 @@ async def federated_aggregate(
 ) -> AtServer[Aggregate]:
     """result@CLIENTS -> Aggregate@SERVER"""
     _expect(results, CLIENTS, "An aggregation")
-    if results.work is None:
+    if results.work is None or results.model is None:
         raise PlacementError("There is nothing to aggregate yet. Map client work over the broadcast model.")
-    return AtServer(await Collect(results.model, results.work, aggregator, state or {}))
+    return AtServer(await Collect(results.model, results.work, aggregator, state or {}, results.given))
 
 
 async def federated_sum(results: AtClients) -> AtServer[np.ndarray]:

@@ -1,7 +1,6 @@
 """An order for client work, and its result on the wire: the device's encoder beside the server's decoder."""
 
 import math
-from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
@@ -11,20 +10,18 @@ from msgspec import Meta
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
 from ..quantization import Delta, Layout, SubModel, Trained, cut, floats
-from .client_work import AnyWork, LocalResult
+from .client_work import Evaluate, FeatureMoments, FullGradient, Keep, LocalResult, LocalSgd, Score
+from .clustering import DataSketch, HardwareClass
+from .contribution import Contribution
+from .own_work import OwnWork
 from .upload import Upload
 
 MAX_EXAMPLES = 2**40
 
 
-@dataclass(frozen=True)
-class Contribution:
-    """One device's result, checked: finite and of the right shape."""
-
-    weight: float  # its examples, until an aggregator says otherwise
-    sums: np.ndarray
-    update: Delta | None = None  # to the trainable weights
-    state_update: np.ndarray | None = None
+AnyWork = (
+    LocalSgd | FullGradient | Evaluate | Score | FeatureMoments | Keep | DataSketch | HardwareClass | OwnWork
+)
 
 
 class _Result(msgspec.Struct, array_like=True):
@@ -47,6 +44,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
     upload: Upload
     seed: Annotated[int, Meta(ge=0)]
     sub_model: SubModel | None = None  # an update is to this part alone
+    given: tuple[bytes, ...] = ()  # float32 vectors that were broadcast beside the model
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -106,7 +104,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
             update = Delta(part.indices[update.indices], update.values)
         _finite(np.array(update.peak))
         state_update = _finite(floats(result.state_update, "<f4", layout.state_size))
-        return Contribution(result.examples, sums, update, state_update)
+        return Contribution(result.examples, sums, update, state_update, result.examples)
 
 
 _ORDER = msgspec.msgpack.Decoder(Order)

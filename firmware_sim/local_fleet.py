@@ -49,6 +49,8 @@ def run_locally(
 ) -> Summary:
     """As `simulate`, but over MQTT. Devices connect to `device_broker` where that is a proxy for `broker`."""
     task = load_task(task)
+    if not task.simulation.wire:
+        raise FedlingError("wire = false leaves out the messages, so it cannot run through a broker.")
     sources = device_sources(task.data, task.training.seed)
     virtual_devices(task, sources, IN_MEMORY, list(sources)[:1])  # refuses unknown profiles
     prepared = prepare(task)
@@ -113,6 +115,7 @@ def _device_processes(
                         "--once",
                         "--with-parent",
                         "--require=nothing",
+                        *(f"--allow={file}" for file in task.own_files),
                         *(f"--{k}={v}" for k, v in options.items()),
                     ],
                 )

@@ -3,6 +3,7 @@
 It is a node that wraps a node, so it works alike in virtual time and in real time against a broker.
 """
 
+import dataclasses
 import heapq
 import itertools
 import math
@@ -11,11 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from ..edge_client import Device, LocalWork, Shelf
-from ..experiment.task import SimulationSettings
-from ..federated import Client, ClientWork, LocalResult
+from ..experiment import Task
+from ..federated import Client, ClientWork, LocalResult, LocalSgd
 from ..foundation import FedlingError, did_you_mean
 from ..models.data import DataError, Source
 from ..protocol import Identity
+from ..protocol.messages import OUT_OF_TIME
 from ..protocol.node import Action, Connected, Done, Event, Job, Paused, Publish, Received, Timer
 from ..protocol.traffic import publish_bytes
 from .daily_life import DailyLife
@@ -37,17 +39,35 @@ def chosen(names: str | Sequence[str], known: Mapping[str, T], key: str) -> list
 
 
 class _MeteredWork(LocalWork):
-    def __init__(self, name: str, data: Source, shelf: Shelf, profile: Profile) -> None:
+    def __init__(
+        self, name: str, data: Source, shelf: Shelf, profile: Profile, task: Task, rng: random.Random
+    ) -> None:
         super().__init__(name, data, shelf=shelf)
-        self._profile, self.took_s = profile, 0.0
+        self._profile, self._stragglers, self._rng, self.took_s = (
+            profile,
+            task.simulation.stragglers,
+            rng,
+            0.0,
+        )
+        self._multiply_adds_per_s = profile.multiply_adds_per_s / task.simulation.speed_range ** rng.random()
+        self.hardware = repr(profile)
 
     def perform(self, work: ClientWork, client: Client) -> LocalResult:
         bundle = client.trainer.bundle
         if not self._profile.holds(bundle, sum(x.nbytes for x in client.train.x)):
             raise DataError(*["its modelled memory is too small for this model"] * 2)
-        result = super().perform(work, client)
-        graph, rows = ("train", result.sums[1]) if work.makes_update else ("evaluate", result.examples)
-        self.took_s = float(rows) * multiply_adds(bundle, graph) / self._profile.multiply_adds_per_s
+        row_s = (
+            multiply_adds(bundle, "train" if work.makes_update else "evaluate") / self._multiply_adds_per_s
+        )
+        if isinstance(work, LocalSgd) and self._rng.random() < self._stragglers:
+            if work.time_s is None:
+                raise DataError(OUT_OF_TIME, OUT_OF_TIME)
+            # As in Li et al. 2020, its time allows a random share of the epochs.
+            row_s = work.time_s / (
+                self._rng.uniform(1 / (1 + work.epochs), 1) * work.epochs * len(client.train)
+            )
+        result = super().perform(work, dataclasses.replace(client, elapsed_s=lambda rows: rows * row_s))
+        self.took_s = row_s * float(result.sums[1] if work.makes_update else result.examples)
         return result
 
 
@@ -57,12 +77,12 @@ class ModelledDevice:
         identity: Identity,
         data: Source,
         shelf: Shelf,
-        settings: SimulationSettings,
+        task: Task,
         index: int,
-        seed: int,
         once: bool,
     ) -> None:
         """The device's `index` in the fleet picks its hardware and link from those listed, in turn."""
+        settings, seed = task.simulation, task.training.seed
         profiles = chosen(settings.hardware, PROFILES, "hardware") or [_IDEAL[0]]
         links = chosen(settings.links, LINKS, "links") or [_IDEAL[1]]
         profile, self._link = (
@@ -72,7 +92,9 @@ class ModelledDevice:
         self._settings, self._rng = settings, random.Random(f"{seed} {identity.name}")
         self._life, self._work = (
             DailyLife(profile, settings.day_s, self._rng),
-            _MeteredWork(identity.name, data, shelf, profile),
+            _MeteredWork(
+                identity.name, data, shelf, profile, task, random.Random(f"{seed} work {identity.name}")
+            ),
         )
         self._boot: Callable[[], Device] = lambda: Device(self._work, identity, once=once, rng=self._rng)
         self._device: Device | None = self._boot()

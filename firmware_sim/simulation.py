@@ -5,43 +5,72 @@ import random
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ..coordinator import Coordinator, OnRound, lead
+from ..coordinator import Coordinator, OnRound, Training, lead, run_training
 from ..edge_client import Device, LocalWork, Shelf
 from ..experiment import Prepared, Summary, Task, TaskLike, load_task, prepare
 from ..foundation import FedlingError, digest
 from ..models.data import Source, device_sources
 from ..protocol import Broker, Identity, Keys, Node
 from ..protocol.topics import check_name
+from .crew import Crew, Elsewhere, crew
+from .direct import DirectFleet
 from .modelled_device import ModelledDevice
 from .virtual_network import VirtualNetwork
 
 IN_MEMORY = Broker("127.0.0.1", 1883)  # only its topics are used
 MAX_STALL_DAYS = 30
+MAX_WIRED_DEVICES = 100_000
 
 
-def simulate(task: TaskLike, out: str | os.PathLike[str], *, on_round: OnRound | None = None) -> Summary:
-    """Run a task on one virtual device for each part of its training data."""
+def simulate(
+    task: TaskLike,
+    out: str | os.PathLike[str],
+    *,
+    on_round: OnRound | None = None,
+    cores: int | None = None,
+    scheduler: str | None = None,
+) -> Summary:
+    """Run a task on one virtual device for each part of its training data.
+
+    Devices work on all `cores` by default, or on the Dask cluster of a `scheduler`. The result is the same.
+    """
     task = load_task(task)
+    if scheduler and task.simulation.is_modelled:
+        raise FedlingError("Modelled devices are timed in this process, so they cannot use a scheduler.")
     sources = device_sources(task.data, task.training.seed)
-    devices = virtual_devices(task, sources, IN_MEMORY)
-    prepared = prepare(task)
-    return lead(
-        prepared,
-        Path(out),
-        IN_MEMORY,
-        lambda coordinator: run_in_memory(coordinator, devices),
-        on_round,
-        fleet_size=len(sources),
-        data_fingerprint=check_data(prepared, sources),
-    )
+    if task.simulation.wire and len(sources) > MAX_WIRED_DEVICES:
+        raise FedlingError(f"Over {MAX_WIRED_DEVICES:,} devices need wire = false under [simulation].")
+    with crew(scheduler, task.own_files, cores) as workers:
+        devices = (
+            virtual_devices(task, sources, IN_MEMORY, elsewhere=workers.elsewhere)
+            if task.simulation.wire
+            else []
+        )
+        prepared = prepare(task)
+        fingerprint = check_data(prepared, sources)
+        if not task.simulation.wire:
+
+            def drive(training: Training) -> None:
+                training.commit(DirectFleet(training, sources, workers).run())
+
+            return run_training(prepared, Path(out), drive, on_round, fingerprint)
+        return lead(
+            prepared,
+            Path(out),
+            IN_MEMORY,
+            lambda coordinator: run_in_memory(coordinator, devices, workers),
+            on_round,
+            fleet_size=len(sources),
+            data_fingerprint=fingerprint,
+        )
 
 
 def check_data(prepared: Prepared, sources: Mapping[str, Source]) -> dict[str, str]:
     """Read every device's data, so that a bad file stops the run instead of being left out of it."""
     digests = []
-    for name, source in sorted(sources.items()):
+    for name in sorted(sources):
         check_name(name)
-        examples = source.read(prepared.schema, prepared.export.bundle.signature)
+        examples = sources[name].read(prepared.schema, prepared.export.bundle.signature)
         digests.append(digest(name.encode(), *(array.tobytes() for array in examples.x + examples.y)))
     return {"the training data": digest(*digests).hex()}
 
@@ -53,25 +82,23 @@ def virtual_devices(
     names: Collection[str] | None = None,
     *,
     once: bool = False,
+    elsewhere: Elsewhere | None = None,
 ) -> list[Node]:
     """All of the task's devices, or those with these `names`."""
-    shelf, settings, devices = Shelf(), task.simulation, []
+    shelf, devices = Shelf(), []
     for index, (name, source) in enumerate(sources.items()):
         if names is None or name in names:
             identity = Identity(name, Keys.generate(), broker)
-            if settings.is_modelled:
-                devices.append(
-                    ModelledDevice(identity, source, shelf, settings, index, task.training.seed, once)
-                )
+            if task.simulation.is_modelled:
+                devices.append(ModelledDevice(identity, source, shelf, task, index, once))
             else:
-                devices.append(
-                    Device(LocalWork(name, source, shelf=shelf), identity, once=once, rng=random.Random(name))
-                )
+                work = LocalWork(name, source, shelf=shelf, elsewhere=elsewhere)
+                devices.append(Device(work, identity, once=once, rng=random.Random(name)))
     return devices
 
 
-def run_in_memory(coordinator: Coordinator, devices: list[Node]) -> None:
-    network = VirtualNetwork()
+def run_in_memory(coordinator: Coordinator, devices: list[Node], workers: Crew = Crew()) -> None:  # noqa: B008
+    network = VirtualNetwork(run_jobs=workers.run)
     for node in (coordinator, *devices):
         network.connect(node)
     while not coordinator.finished:

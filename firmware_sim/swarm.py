@@ -21,6 +21,7 @@ def _main(broker_url: str) -> None:
     broker = Broker.on_loopback(broker_url)
     sources = device_sources(task.data, task.training.seed)
     devices = virtual_devices(task, sources, broker, set(names), once=True)
+    task.process()  # which allows the task's own client work
     end_with_parent()
     MqttDriver(broker, devices).run()
 

@@ -3,17 +3,22 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from ..protocol.node import Alarms, Connected, Disconnected, Done, Event, Job, Node, Publish, Received, Timer
 from ..protocol.topics import any_sender
 
 # What becomes of a message on its way to one node: a delay in seconds for each copy that arrives.
 Route = Callable[[Node, Publish, Node], Iterable[tuple[float, bytes]]]
+RunJobs = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
+JOBS_AT_ONCE = 64
 
 
 class VirtualNetwork:
-    def __init__(self, route: Route | None = None) -> None:
+    def __init__(self, route: Route | None = None, run_jobs: RunJobs | None = None) -> None:
+        """`run_jobs` is given the jobs of different nodes that are due together."""
+        self._run_jobs = run_jobs
         self.now_s = 0.0
         self._route = route
         self._subscribers: dict[str, dict[Node, None]] = {}
@@ -81,6 +86,9 @@ class VirtualNetwork:
     def run(self, until: Callable[[], bool], until_s: float = math.inf) -> None:
         """Go on until the condition holds, the time comes, or nothing more can happen."""
         while not until():
+            if self._events and self._run_jobs and isinstance(self._events[0][1], Job):
+                self._run_leading_jobs(self._run_jobs)
+                continue
             if self._events:
                 self._dispatch(*self._events.popleft())
                 continue
@@ -90,6 +98,17 @@ class VirtualNetwork:
             self.now_s = max(self.now_s, self._alarms.next_s)
             for key in self._alarms.pop_due(self.now_s):
                 self._events.append(self._delayed.pop(key) if isinstance(key, int) else (key, Timer()))
+
+    def _run_leading_jobs(self, run_jobs: RunJobs) -> None:
+        """Each is followed by its node's answer, just as if they ran one by one."""
+        jobs: dict[Node, Job] = {}
+        while self._events and len(jobs) < JOBS_AT_ONCE:
+            node, job = self._events[0]
+            if not isinstance(job, Job) or node in jobs:
+                break
+            jobs[self._events.popleft()[0]] = job
+        for node, result in zip(jobs, list(run_jobs([job.run for job in jobs.values()])), strict=True):
+            self._dispatch(node, Done(result))
 
     def _dispatch(self, node: Node, event: Event | Job) -> None:
         if node.finished or (isinstance(event, Received) and node not in self._connected):

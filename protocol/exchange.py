@@ -15,7 +15,11 @@ MAX_UNANSWERED_NUDGES = 4  # a node that is busy still answers them, so after th
 class Exchange:
     """It closes when everyone has answered, at the deadline, or soon after the last awaited node left."""
 
-    def __init__(self, number: int, invited: Sequence[str], now_s: float, deadline_s: float) -> None:
+    def __init__(
+        self, number: int, invited: Sequence[str], now_s: float, deadline_s: float, enough: int | None = None
+    ) -> None:
+        """It also closes once `enough` have been accepted."""
+        self.enough = enough or len(invited)
         self.number = number
         self.invited = tuple(invited)
         self.accepted: list[str] = []
@@ -30,7 +34,7 @@ class Exchange:
 
     @property
     def closes_at_s(self) -> float:
-        if not self.awaited:
+        if not self.awaited or len(self.accepted) >= self.enough:
             return -math.inf
         if len(self._absent) == len(self.awaited):
             return min(self._grace_ends_s, self._deadline_at_s)

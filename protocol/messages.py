@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 MAX_REASON_CHARACTERS = 400
+OUT_OF_TIME = "it ran out of time"  # a reason to decline that is no fault
 
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Nonce = Annotated[bytes, Meta(min_length=8, max_length=8)]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,6 +60,7 @@ def test_what_a_page_shows_runs(page, tmp_path, program):
         script = re.sub(
             rf"^(fedling bench {command}\b[^#\n]*)", rf"\1 {options} ", script, flags=re.MULTILINE
         )
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     run(["bash", "-e", "-c", script], tmp_path)
     run([sys.executable, "-c", "".join(blocks(page, "python"))], tmp_path)
 

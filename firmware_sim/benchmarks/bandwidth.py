@@ -8,13 +8,16 @@ import multiprocessing
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ...experiment import Task, TaskLike, load_task, prepare
+from ...federated.spread import main_metric
 from ...foundation import FedlingError, did_you_mean
+from ..crew import dask_client
 from .methods import METHODS, OURS, REFERENCE
 from .race import WINDOW, Goal, Race, Result
 from .trial import Setup
@@ -56,17 +59,19 @@ def compare(
     metric: str | None = None,
     vary: Mapping[str, Sequence[Any]] | None = None,
     jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> list[Comparison]:
     """Race the methods on a task. Finished trials are kept in `out`, so an interrupted sweep resumes.
 
     float32 is tuned over `rounds`, and every method gets twice as many. `vary` maps keys such as
     "training.local_epochs" to values: a [compression] key adds contestants, any other repeats the race.
+    The workers of a Dask `scheduler` must see the task's files and `out` under the same paths.
     """
     names = list(dict.fromkeys([*map(_method_named, methods), REFERENCE]))
     loaded = load_task(task, training={"rounds": 2 * rounds, "evaluate_every": max(1, rounds // 30)})
     if rounds < WINDOW:
         raise FedlingError(f"A score is the mean of {WINDOW} evaluations, so give at least {WINDOW} rounds.")
-    cache = Path(out) / "trials"
+    cache = Path(out).absolute() / "trials"
     cache.mkdir(parents=True, exist_ok=True)
     ours = {key: values for key, values in (vary or {}).items() if key.startswith("compression.")}
     others = {key: values for key, values in (vary or {}).items() if key not in ours}
@@ -75,7 +80,11 @@ def compare(
 
     comparisons = []
     context = multiprocessing.get_context("spawn")  # TensorFlow's threads do not survive a fork
-    with ProcessPoolExecutor(jobs, context, initializer=logging.disable) as pool:
+    with ExitStack() as stack:
+        if scheduler:
+            pool = stack.enter_context(dask_client(scheduler)).get_executor(pure=False)
+        else:
+            pool = stack.enter_context(ProcessPoolExecutor(jobs, context, initializer=logging.disable))
         try:
             for label, variant in variants:
                 setups = _setups(variant, seeds, metric, cache)
@@ -135,9 +144,7 @@ def _setups(task: Task, seeds: int, metric: str | None, cache: Path) -> list[Set
             f"{task.data.test} has too few examples to compare methods. Give it {MIN_TEST_ROWS} or more."
         )
     names = prepared[0].export.bundle.metric_names
-    metric = metric or (
-        "top3" if "top3" in names else next((name for name in names if name != "loss"), "loss")
-    )
+    metric = metric or main_metric(names)
     if metric not in names:
         raise FedlingError(f"The model has no metric called {metric!r}. {did_you_mean(metric, names)}")
     return [Setup(one, metric, index == 0, cache) for index, one in enumerate(prepared)]

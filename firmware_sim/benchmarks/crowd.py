@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...edge_client import Device, LocalWork, Shelf
-from ...edge_client.local_work import Declined, OutOfStep
+from ...edge_client.local_work import OutOfStep
+from ...edge_client.piece import Declined
 from ...federated import Keep, Order
 from ...federated.order import NO_RESULT
 from ...models.data import DataSource

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...coordinator.switchboard import take_frame
 from ...coordinator.tally import Tally
-from ...federated import RULES, Compressed, LocalResult, LocalSgd, Order, layout_of
+from ...federated import Clipped, Compressed, LocalResult, LocalSgd, Order, WeightedMean, layout_of
 from ...models.bundle import Export
 from ...models.examples import Examples
 from ...models.trainer import Trainer
@@ -49,7 +49,7 @@ def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake
         Keys.generate(),
         bytes(8),
     )
-    aggregator, state, measured = Compressed(RULES["clipped_mean"], auto().uplink), {}, []
+    aggregator, state, measured = Compressed(Clipped(WeightedMean()), auto().uplink), {}, []
     for case, pace in [("", _CASES["often"]), *_CASES.items()]:  # the first sets the caps
         count = updates if case else _DISTINCT
         order = Order(LocalSgd(0.05), aggregator.upload(state, layout, pace), 0)

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from ...federated.spread import is_share
 from ..links import LINKS
 from .methods import METHODS, REFERENCE
 from .trial import Point, Setup, Trial
@@ -26,10 +27,7 @@ class Goal:
 
     @property
     def is_share(self) -> bool:
-        """A share of right answers, as opposed to an error."""
-        return any(
-            word in self.metric.lower() for word in ("acc", "top", "auc", "f1", "precision", "recall", "r2")
-        )
+        return is_share(self.metric)
 
     def target(self, reference: float) -> float:
         if not self.is_share:

@@ -1,19 +1,15 @@
 """Where a model comes from: a .keras file, a Python function or the zoo."""
 
-import importlib.util
 import random
-import sys
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
 
 from ...foundation import FedlingError, did_you_mean
+from ...foundation.user_code import importing_beside, run_user_file, user_function
 from ..zoo import ZOO
 from .refusals import keras_errors
 
@@ -72,11 +68,8 @@ def _build(source: ModelSource) -> Any:
     if source.kind == "file":
         return _load(Path(source.source), source.custom_objects)
     path, _, name = source.source.rpartition(":")
-    module = _run(Path(path))
-    if not callable(function := getattr(module, name, None)):
-        own = [n for n, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        raise FedlingError(f"{path}: there is no function {name!r}. {did_you_mean(name, own) if own else ''}")
-    with keras_errors(f"{path}: {name}() failed"), _importing_beside(Path(path)):
+    function = user_function(source.source, keras_errors)
+    with keras_errors(f"{path}: {name}() failed"), importing_beside(Path(path)):
         model = function()
     if not isinstance(model, keras.Model):
         raise FedlingError(
@@ -92,7 +85,7 @@ def _load(path: Path, custom_objects: str | None) -> Any:
         raise FedlingError(f'{path}: no such model file. Write it with model.save("{path.name}").')
     if not zipfile.is_zipfile(path):
         raise FedlingError(f"{path}: not a Keras 3 file, or cut short. Save it again with model.save().")
-    names = vars(_run(Path(custom_objects))) if custom_objects else {}
+    names = vars(run_user_file(Path(custom_objects), keras_errors)) if custom_objects else {}
     known = {name: value for name, value in names.items() if callable(value) and not name.startswith("_")}
     try:
         with keras_errors(f"{path}: Keras cannot load it"):
@@ -111,34 +104,3 @@ def _load(path: Path, custom_objects: str | None) -> Any:
                 'model in a "file.py:function" source instead.'
             ) from error
         raise
-
-
-def _run(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise FedlingError(f"{path}: no such file.")
-    spec = importlib.util.spec_from_loader(f"fedling_user_{path.stem}", None, origin=str(path))
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    module.__file__ = str(path)
-    # Compiled from the text each time: a .pyc would miss an edit made within the same second.
-    with keras_errors(f"{path}: cannot be imported"), _importing_beside(path):
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
-
-
-@contextmanager
-def _importing_beside(path: Path) -> Iterator[None]:
-    """Let the file import its neighbours, and forget them afterwards, so that their edits are seen."""
-    folder, before = str(path.parent), set(sys.modules)
-    sys.path.insert(0, folder)
-    wrote, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = wrote
-        sys.path.remove(folder)
-        for name in set(sys.modules) - before:
-            file = getattr(sys.modules[name], "__file__", None) or ""
-            if file.startswith(str(path.parent / name.partition(".")[0])):
-                del sys.modules[name]

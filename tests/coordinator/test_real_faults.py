@@ -221,8 +221,8 @@ def test_workers_give_the_same_model_though_one_is_killed_and_one_hangs(bundled,
     coordinator.succeeds()
     assert fleet.summary()["model_hash"] == simulate(task, tmp_path / "calm").model_hash
     assert "Going on without @worker-2" in coordinator.output
-    # Beside the first round and the final delivery, it added up only what two lost shards held.
-    assert coordinator.output.count("took one") <= 6 + 6 + 2 + 3
+    # Beside the first round, the final delivery and the scores, it added up only what two lost shards held.
+    assert coordinator.output.count("took one") <= 3 * 6 + 2 + 3
 
 
 def test_a_bundle_is_served_without_tensorflow_rolled_back_and_finished(bundled, real_fleet, tmp_path):

@@ -46,7 +46,7 @@ def test_a_restart_changes_nothing_and_downloads_nothing_again(task, tmp_path):
     assert restarted.records[-1].first_download_bytes == steady.records[-1].first_download_bytes
     assert restarted.records[-1].bytes.down < steady.records[-1].bytes.down + 1000
     kept = {path.name: path.stat().st_mode & 0o077 for path in tmp_path.iterdir() if path.is_file()}
-    assert [name[:7] for name in sorted(kept)] == ["assets-", "model", "remaind", "remaind"]
+    assert [name[:7] for name in sorted(kept)] == ["assets-", "model", "remaind"]
     assert not any(kept.values())
 
 

@@ -17,6 +17,7 @@ from fedling.federated import (
     federated_mean,
     federated_sum,
     federated_value,
+    federated_zip,
 )
 from fedling.quantization import Delta, Layout, Model
 
@@ -52,6 +53,10 @@ def test_sum_and_mean_bring_client_values_to_the_server():
         (lambda: federated_broadcast(MODEL).value, "Aggregate it first"),
         (lambda: federated_sum(MODEL).send(None), "at CLIENTS"),
         (lambda: federated_sum(federated_broadcast(MODEL)).send(None), "nothing to aggregate"),
+        (lambda: federated_zip([MODEL, federated_broadcast(MODEL)]), "first value is at SERVER"),
+        (lambda: federated_zip([federated_broadcast(MODEL)] * 2), "one broadcast model"),
+        (lambda: federated_map(Evaluate(), federated_broadcast(federated_value(1.0))), "needs a model"),
+        (lambda: federated_broadcast(federated_value(print)), "Only a model or numbers"),
     ],
 )
 def test_placement_mistakes_are_named(mistake, message):

@@ -105,6 +105,8 @@ def be_a_device(fleet, x, y):
                 model.patch(patch)
             work, (codec, *_), *_ = decode(invite[6])
             result = [0, b""]
+            if work[0] == "score":
+                result = [0, bytes(8 * 101)]
             if work[0] == "sgd":
                 *changes, loss = model.run("train", len(x), x, y, np.ones(len(x)), work[1])
                 update = client.simplest_update(

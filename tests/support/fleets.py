@@ -48,7 +48,9 @@ class Fleet:
         process = self.prepared.task.process()
         self.training = Training(self.prepared, process, self._folder, {}, self.records.append)
         self.coordinator = Coordinator(
-            self.training, Identity("@coordinator", self._keys, IN_MEMORY), len(self.sources)
+            self.training,
+            Identity("@coordinator", self._keys, IN_MEMORY),
+            self.prepared.task.training.wait_for_devices or len(self.sources),
         )
         self.network.connect(self.coordinator)
 

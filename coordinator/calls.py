@@ -1,0 +1,62 @@
+"""What the training asks of whoever reaches the devices, and what it gets back."""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ..experiment.assets import Assets
+from ..federated import Accumulator, Collect
+from ..protocol import Traffic
+
+MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery goes in turns
+
+
+class Audience(enum.Enum):
+    DRAW = enum.auto()  # a random sample, drawn again until its quorum answers
+    POLL = enum.auto()  # a random sample, asked once
+    ALL = enum.auto()  # each online device that lacks the model; none need answer
+    NEWCOMERS = enum.auto()  # the same, for ever, as they come
+
+    @property
+    def is_delivery(self) -> bool:
+        return self in (Audience.ALL, Audience.NEWCOMERS)
+
+
+@dataclass(frozen=True)
+class Whom:
+    audience: Audience
+    size: int = MAX_SURVEY
+    among: Callable[[str], bool] | None = None  # if so, nobody at all may be there
+
+
+@dataclass(frozen=True)
+class Call:
+    """One exchange that the computation waits for."""
+
+    round: int
+    collect: Collect
+    assets: Assets
+    whom: Whom
+    accepted_rounds: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What the run has cost since it began."""
+
+    bytes: Traffic
+    first_download_bytes: int
+    elapsed_s: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    spent: Spent
+    accumulator: Accumulator | None = None  # None when nobody answered, or nobody had to
+    invited: int = 0
+    accepted: Mapping[str, int] = field(default_factory=dict)  # the round that each was invited for
+    refused: Mapping[str, str] = field(default_factory=dict)
+
+
+class NobodyAnswered(Exception):
+    """Raised in the computation, where it awaits an aggregate of no devices."""

@@ -1,0 +1,53 @@
+"""How a metric is spread over devices, from a histogram to which each adds a single 1."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+BINS = 101
+_BINS_AN_OCTAVE, _MIDDLE = 4, 50  # for errors: from 2**-12.5 to 2**12.5
+
+
+def is_share(metric: str) -> bool:
+    """A share of right answers, as opposed to an error."""
+    return any(
+        word in metric.lower() for word in ("acc", "top", "auc", "f1", "precision", "recall", "r2", "iou")
+    )
+
+
+def main_metric(names: Sequence[str]) -> str:
+    return "top3" if "top3" in names else next((name for name in names if name != "loss"), "loss")
+
+
+def in_bin(metric: str, score: float) -> np.ndarray:
+    counts = np.zeros(BINS)
+    if math.isfinite(score):
+        place = 100 * score if is_share(metric) else _MIDDLE + _BINS_AN_OCTAVE * math.log2(max(score, 1e-30))
+        counts[min(max(round(place), 0), BINS - 1)] = 1
+    return counts
+
+
+class Spread(msgspec.Struct, frozen=True):
+    metric: str
+    devices: int
+    mean: float
+    deviation: float
+    worst_tenth: float  # the mean of the worst tenth of devices
+    histogram: list[tuple[float, int]]  # scores, and the devices nearest to each
+
+    @classmethod
+    def of(cls, metric: str, counts: np.ndarray) -> "Spread | None":
+        places, share = np.arange(BINS), is_share(metric)
+        centres = places / 100 if share else 2.0 ** ((places - _MIDDLE) / _BINS_AN_OCTAVE)
+        scores = np.repeat(centres, counts.astype(int))
+        if not len(scores):
+            return None
+        worst = (scores if share else scores[::-1])[: math.ceil(len(scores) / 10)]
+        histogram = [
+            (float(centre), int(count)) for centre, count in zip(centres, counts, strict=True) if count
+        ]
+        return cls(
+            metric, len(scores), float(scores.mean()), float(scores.std()), float(worst.mean()), histogram
+        )
