@@ -32,9 +32,9 @@ from ..federated import (
     federated_value,
     layout_of,
 )
-from ..federated.client_work import Score
 from ..federated.clustering import ByDevice, DataSketch, HardwareClass
 from ..federated.spread import Spread, main_metric
+from ..federated.work import Score
 from ..foundation import FedlingError
 from ..models.data import scaling_from
 from ..quantization import Model, Pace

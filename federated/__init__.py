@@ -2,16 +2,6 @@
 
 from .aggregation import Accumulator, Aggregate, Aggregator, Compressed, WeightedMean
 from .agnostic import Agnostic
-from .client_work import (
-    Client,
-    ClientWork,
-    Evaluate,
-    FeatureMoments,
-    FullGradient,
-    Keep,
-    LocalResult,
-    LocalSgd,
-)
 from .clipping import Clipped
 from .contribution import Contribution
 from .learning_process import (
@@ -44,6 +34,16 @@ from .own_work import client_work
 from .schedules import Schedule
 from .server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
 from .upload import Upload
+from .work import (
+    Client,
+    ClientWork,
+    Evaluate,
+    FeatureMoments,
+    FullGradient,
+    Keep,
+    LocalResult,
+    LocalSgd,
+)
 
 __all__ = [
     "CLIENTS",

@@ -10,9 +10,9 @@ from ..foundation import digest
 from ..models.bundle import Bundle
 from ..quantization import Float32Uplink, Layout, Pace, length
 from .aggregation import Aggregate, State
-from .client_work import Client, ClientWork, LocalResult
 from .contribution import Contribution
 from .upload import Upload
+from .work import Client, ClientWork, LocalResult
 
 SKETCH_SIZE = 256
 SKETCH_STEPS = 50

@@ -10,11 +10,11 @@ import numpy as np
 from ..foundation import FedlingError
 from ..quantization import PRESETS, Compression, Downlink, Model, Pace, Progress, Space, length
 from .aggregation import Aggregate, Aggregator, Compressed, State, WeightedMean
-from .client_work import ClientWork, FullGradient, LocalSgd
 from .clipping import Clipped
 from .operators import AtClients, federated_aggregate, federated_broadcast, federated_map, federated_value
 from .schedules import Schedule
 from .server_optimizers import Adam, ServerOptimizer, Sgd
+from .work import ClientWork, FullGradient, LocalSgd
 
 # A rule wraps the aggregator that weighs and averages.
 RULES: dict[str, Callable[[Aggregator], Aggregator]] = {"clipped_mean": Clipped, "mean": lambda mean: mean}

@@ -14,7 +14,7 @@ import numpy as np
 from ..foundation import FedlingError
 from ..quantization import Model
 from .aggregation import Aggregate, Aggregator, State, WeightedMean
-from .client_work import ClientWork
+from .work import ClientWork
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -10,11 +10,11 @@ from msgspec import Meta
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
 from ..quantization import Delta, Layout, SubModel, Trained, cut, floats
-from .client_work import Evaluate, FeatureMoments, FullGradient, Keep, LocalResult, LocalSgd, Score
 from .clustering import DataSketch, HardwareClass
 from .contribution import Contribution
 from .own_work import OwnWork
 from .upload import Upload
+from .work import Evaluate, FeatureMoments, FullGradient, Keep, LocalResult, LocalSgd, Score
 
 MAX_EXAMPLES = 2**40
 

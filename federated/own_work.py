@@ -9,7 +9,7 @@ from msgspec import Meta
 from ..foundation import FedlingError, Refusal
 from ..foundation.user_code import user_errors
 from ..models.bundle import Bundle
-from .client_work import Client, ClientWork, LocalResult
+from .work import Client, ClientWork, LocalResult
 
 MAX_SUMS = 65_536
 

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from ..foundation import FedlingError, did_you_mean
 from ..models.bundle import Bundle
-from .client_work import Client, LocalResult
+from .work import Client, LocalResult
 
 
 class Personal(msgspec.Struct, frozen=True, array_like=True):

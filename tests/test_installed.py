@@ -86,7 +86,10 @@ def test_a_device_install_is_small_and_trains_the_keyboard_in_little_memory(tmp_
     device = start("device", *options, python=tmp_path / "env/bin/python")
     assert serve(task, tmp_path / "run", broker=mosquitto.url).updates == 20
     status = Path(f"/proc/{device.process.pid}/status").read_text()
-    assert 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 90e6
+    peak, libraries = (1024 * int(re.search(rf"{key}:\s*(\d+)", status)[1]) for key in ("VmHWM", "RssFile"))
+    # How much of each shared library is mapped depends on the kernel's page cache, by 10 MB or so.
+    assert peak - libraries < 60e6
+    assert peak < 110e6
 
 
 def test_the_demo_beats_the_bigram_and_keeps_up_with_float32_on_a_25th_of_the_bytes(tmp_path):
