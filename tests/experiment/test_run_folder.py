@@ -78,7 +78,7 @@ def test_names_and_reasons_stay_text_in_the_report(finished):
     history[0].refused["<script>a</script>"] = "<img src=x>"
     page = render_report("<b>run</b>", summary, history)
     assert "&lt;script&gt;a" in page and not any(tag in page for tag in ("<script", "<img", "<b>"))
-    assert page.count("<svg") == 4
+    assert page.count("<svg") == 5
 
 
 def test_a_task_is_the_same_however_its_defaults_are_spelled(task):
