@@ -64,20 +64,19 @@ def progress(task: Task) -> Iterator[OnRound]:
                 description=text if record.round < rounds else "writing the model",
             )
             if record.metrics and not console.is_terminal:
-                print(
-                    f"round {record.round}/{rounds}  {record.updates} of {record.invited} devices  {text}",
-                    flush=True,
-                )
+                devices = f"{record.updates} of {record.invited} devices  " if record.invited else ""
+                print(f"round {record.round}/{rounds}  {devices}{text}", flush=True)
 
         yield on_round
 
 
 def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None:
     refused = f" ({summary.refused} refused or missing)" if summary.refused else ""
-    console.print(
-        f"\n{summary.rounds} rounds, {summary.updates:,} updates from {summary.devices:,} devices"
-        f"{refused}, {summary.parameters:,} parameters.\n"
+    updates = (
+        f"{summary.updates:,} updates from {summary.devices:,} devices" if summary.updates else "no training"
     )
+    rounds = "1 round" if summary.rounds == 1 else f"{summary.rounds} rounds"
+    console.print(f"\n{rounds}, {updates}{refused}, {summary.parameters:,} parameters.\n")
     results = table(f"On {summary.evaluated_on}", "model", *(["int8"] if summary.int8_metrics else []))
     for name, value in summary.metrics.items():
         results.add_row(
@@ -92,7 +91,8 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
     if summary.clusters:
         console.print(f"Devices in each cluster: {', '.join(str(len(names)) for names in summary.clusters)}.")
     for name, value in summary.measurements.items():
-        console.print(f"{name}: {textwrap.shorten(json.dumps(value), 200)}")
+        shown = number(value) if isinstance(value, float) else textwrap.shorten(json.dumps(value), 200)
+        console.print(f"{name}: {shown}")
     traffic, saving = summary.bytes, summary.float32_payload_bytes / max(summary.bytes.total, 1)
     console.print(f"\nOver MQTT: {byte_size(traffic.up)} up and {byte_size(traffic.down)} down.")
     if saving > 1:
