@@ -124,7 +124,8 @@ def test_a_50_kb_link_that_drops_in_both_directions_resumes_its_transfers(bundle
         coordinator.succeeds()
     model_bytes = 4 * fleet.summary()["parameters"]
     assert fleet.summary()["updates"] == 2 and fleet.devices["d0"].output.count("Connected to") == 2
-    assert model_bytes > 350_000 and max(link.traffic.up, link.traffic.down) < model_bytes + 100_000
+    assert model_bytes > 350_000 and link.traffic.up < model_bytes + 100_000
+    assert link.traffic.down < 2 * model_bytes + 100_000  # the first model, and the final one to score
 
 
 def test_a_third_die_a_third_dawdle_and_one_comes_late(bundled, real_fleet):
