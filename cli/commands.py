@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from .bench import bench
-from .fleet import fleet, service
+from .features import FEATURES
 
 _PATH = click.Path(path_type=Path)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
@@ -40,7 +39,7 @@ def fedling() -> None:
     """Federated learning for small devices: Keras in, TFLite on the device, tiny updates over MQTT."""
 
 
-for command in (bench, fleet, service):
+for command in FEATURES:
     fedling.add_command(command)
 
 
@@ -241,15 +240,6 @@ def broker(fleet: Path | None, port: int | None) -> None:
     with embedded_broker(port or 1883) as url:
         click.echo(f"Broker at {url}. Ctrl-C stops it.")
         threading.Event().wait()
-
-
-@fedling.command()
-@click.argument("run", type=_PATH)
-def keyboard(run: Path) -> None:
-    """Type with a finished run's model suggesting three words."""
-    from .keyboard import type_with
-
-    type_with(run)
 
 
 @fedling.command()

@@ -22,16 +22,17 @@ from ..foundation.user_code import user_errors, user_function
 from ..quantization import Compression
 
 if TYPE_CHECKING:
-    from .task import TrainingSettings
+    from .task import Task, TrainingSettings
 
 WORKING_SHARE = 0.7  # of the deadline, when partial work is accepted; the rest is for the wire
 
 
-def build_process(training: "TrainingSettings", rule: str, compression: Compression) -> LearningProcess:
+def build_process(task: "Task", compression: Compression) -> LearningProcess:
+    training = task.training
     given = {"learning_rate": training.server_learning_rate, "momentum": training.server_momentum}
     server = SERVER_OPTIMIZERS[training.server_optimizer](**{k: v for k, v in given.items() if v is not None})
     process = dataclasses.replace(
-        fed_avg(_client_work(training), server, _aggregator(training, rule), compression),
+        fed_avg(_client_work(training), server, _aggregator(task), compression),
         client_schedule=Schedule(training.schedule),
         server_schedule=Schedule(training.server_schedule, training.warmup_rounds),
     )
@@ -53,7 +54,8 @@ def _client_work(training: "TrainingSettings") -> ClientWork:
     )
 
 
-def _aggregator(training: "TrainingSettings", rule: str) -> Aggregator:
+def _aggregator(task: "Task") -> Aggregator:
+    training, rule = task.training, task.aggregation.rule
     mean: Aggregator = WeightedMean()
     if training.weighting == "agnostic":
         groups = {name: [of] if isinstance(of, str) else of for name, of in (training.groups or {}).items()}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from ..federated import RULES, SERVER_OPTIMIZERS, LearningProcess
+from ..federated import SERVER_OPTIMIZERS, LearningProcess
 from ..federated.clustering import MAX_CLUSTERS
 from ..federated.schedules import SHAPES
 from ..models.data import DataSettings, peek
@@ -14,18 +14,16 @@ from ..models.zoo import ZOO
 from ..quantization import IMPORTANCE, PRESETS, Compression, auto
 from .combinations import check_combinations
 from .recipe import build_process
-
-Rate = Annotated[float, Meta(gt=0, le=1e6)]
-Whole = Annotated[int, Meta(ge=1, le=10_000_000)]
-Bytes = Annotated[int, Meta(ge=1, le=2**40)]
-Shape = tuple[Whole, ...]
-
-
-class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+from .settings import aggregation, gossip, parties, privacy, simulation
+from .settings.aggregation import AggregationSettings
+from .settings.gossip import GossipSettings
+from .settings.parties import PartiesSettings
+from .settings.privacy import PrivacySettings
+from .settings.simulation import SimulationSettings
+from .settings.table import Bytes, Rate, Shape, Table, Whole
 
 
-class ModelSettings(_Table, frozen=True, kw_only=True):
+class ModelSettings(Table, frozen=True, kw_only=True):
     source: str
     size: Annotated[float, Meta(gt=0, le=64)] = 1.0
     input_shape: Shape | None = None
@@ -40,7 +38,7 @@ class ModelSettings(_Table, frozen=True, kw_only=True):
             raise ValueError("[model] has both input_shape and input_shapes. Remove one")
 
 
-class TrainingSettings(_Table, frozen=True, kw_only=True):
+class TrainingSettings(Table, frozen=True, kw_only=True):
     algorithm: str = "fedavg"
     rounds: Whole = 50
     devices_per_round: Annotated[int, Meta(ge=1, le=1_000_000)] = 10
@@ -88,7 +86,7 @@ class TrainingSettings(_Table, frozen=True, kw_only=True):
             )
 
 
-class CompressionSettings(_Table, frozen=True, kw_only=True):
+class CompressionSettings(Table, frozen=True, kw_only=True):
     preset: str = "auto"
     coarseness: Annotated[float, Meta(ge=0.01, le=16)] = 1.0
     importance: str | None = None
@@ -109,36 +107,11 @@ class CompressionSettings(_Table, frozen=True, kw_only=True):
         return auto(self.coarseness, self.importance, self.dropout)
 
 
-class AggregationSettings(_Table, frozen=True, kw_only=True):
-    rule: str = "clipped_mean"
-
-
-class PrivacySettings(_Table, frozen=True, kw_only=True):
-    secure_aggregation: bool = False
-
-
-class TopologySettings(_Table, frozen=True, kw_only=True):
+class TopologySettings(Table, frozen=True, kw_only=True):
     kind: str = "central"
 
 
-class SimulationSettings(_Table, frozen=True, kw_only=True):
-    hardware: str | tuple[str, ...] = ()
-    links: str | tuple[str, ...] = ()
-    lost_messages: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
-    crashes: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
-    day_s: Annotated[float, Meta(ge=10, le=86_400)] = 86_400.0
-    stragglers: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    speed_range: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
-    wire: bool = True
-    attack: str = "none"
-    attackers: float = 0.0
-
-    @property
-    def is_modelled(self) -> bool:
-        return bool(self.hardware or self.links or self.lost_messages or self.crashes or self.stragglers)
-
-
-class Task(_Table, frozen=True, kw_only=True):
+class Task(Table, frozen=True, kw_only=True):
     """A checked task. Its paths are absolute."""
 
     model: ModelSettings
@@ -148,6 +121,8 @@ class Task(_Table, frozen=True, kw_only=True):
     aggregation: AggregationSettings = AggregationSettings()
     privacy: PrivacySettings = PrivacySettings()
     topology: TopologySettings = TopologySettings()
+    gossip: GossipSettings = GossipSettings()
+    parties: PartiesSettings = PartiesSettings()
     simulation: SimulationSettings = SimulationSettings()
 
     def __post_init__(self) -> None:
@@ -181,7 +156,7 @@ class Task(_Table, frozen=True, kw_only=True):
         )
 
     def process(self, compression: Compression | None = None) -> LearningProcess:
-        return build_process(self.training, self.aggregation.rule, compression or self.compression.build())
+        return build_process(self, compression or self.compression.build())
 
 
 # Every key that takes one of a few values. Anything else is refused when the task is loaded.
@@ -194,24 +169,10 @@ CHOICES: dict[tuple[str, str], list[Any]] = {
     ("training", "clusters"): ["data", "hardware"],
     ("compression", "preset"): list(PRESETS),
     ("compression", "importance"): list(IMPORTANCE),
-    ("aggregation", "rule"): list(RULES),
-    ("privacy", "secure_aggregation"): [False],
-    ("topology", "kind"): ["central"],
-    ("simulation", "attack"): ["none"],
-    ("simulation", "attackers"): [0.0],
-}
-
-# Where a zoo model needs other [training] defaults than the general ones.
-ZOO_TRAINING: dict[str, dict[str, Any]] = {
-    "keyboard": {
-        "rounds": 300,
-        "batch_size": 8,
-        "local_steps": 12,
-        "learning_rate": 1.0,
-        "evaluate_every": 15,
-    },
-}
-# These apply only together, so not to a task that chooses another server optimizer.
-ZOO_SERVER: dict[str, dict[str, Any]] = {
-    "keyboard": {"server_optimizer": "adam", "server_learning_rate": 0.02, "server_momentum": 0.7},
+    ("topology", "kind"): ["central", "gossip", "vertical", "transfer"],
+    **aggregation.CHOICES,
+    **gossip.CHOICES,
+    **parties.CHOICES,
+    **privacy.CHOICES,
+    **simulation.CHOICES,
 }

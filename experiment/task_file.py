@@ -10,7 +10,8 @@ import msgspec
 
 from ..foundation import FedlingError, did_you_mean
 from ..models.zoo import ZOO
-from .task import CHOICES, ZOO_SERVER, ZOO_TRAINING, Task
+from .settings.zoo import ZOO_SERVER, ZOO_TRAINING
+from .task import CHOICES, Task
 
 MAX_TASK_CHARACTERS = 1024 * 1024
 _PATH_KEYS = (("data", "train"), ("data", "test"), ("data", "public"), ("model", "custom_objects"))

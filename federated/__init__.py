@@ -5,7 +5,6 @@ from .agnostic import Agnostic
 from .clipping import Clipped
 from .contribution import Contribution
 from .learning_process import (
-    RULES,
     LearningProcess,
     LearningState,
     Setting,
@@ -31,6 +30,7 @@ from .operators import (
 )
 from .order import Order, layout_of
 from .own_work import client_work
+from .rules import RULES
 from .schedules import Schedule
 from .server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
 from .upload import Upload

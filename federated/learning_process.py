@@ -16,9 +16,6 @@ from .schedules import Schedule
 from .server_optimizers import Adam, ServerOptimizer, Sgd
 from .work import ClientWork, FullGradient, LocalSgd
 
-# A rule wraps the aggregator that weighs and averages.
-RULES: dict[str, Callable[[Aggregator], Aggregator]] = {"clipped_mean": Clipped, "mean": lambda mean: mean}
-
 
 class LearningState(msgspec.Struct, frozen=True):
     weights: np.ndarray  # at full precision; what publishing rounds away is thereby carried forward

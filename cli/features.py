@@ -1,0 +1,7 @@
+"""The commands that stand in files of their own."""
+
+from .bench import bench
+from .fleet import fleet, service
+from .keyboard_command import keyboard
+
+FEATURES = (bench, fleet, service, keyboard)

@@ -1,0 +1,1 @@
+"""The tables of the task file that belong to one feature each."""

@@ -1,0 +1,15 @@
+"""What every table of the task file is made of."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+Rate = Annotated[float, Meta(gt=0, le=1e6)]
+Whole = Annotated[int, Meta(ge=1, le=10_000_000)]
+Bytes = Annotated[int, Meta(ge=1, le=2**40)]
+Shape = tuple[Whole, ...]
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
