@@ -1,0 +1,180 @@
+"""A small site for a browser on this machine, closed to other sites' pages. It needs no web framework."""
+
+import errno
+import hmac
+import ipaddress
+import logging
+import socket
+import socketserver
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlsplit
+
+import msgspec
+
+from .errors import FedlingError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 64 * 1024
+MAX_CONNECTIONS = 32
+PATIENCE_S = 10.0  # with a client that has stopped sending or reading
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "connect-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    query: Mapping[str, str]
+    body: bytes
+
+    def json(self, schema: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.body, type=schema)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise FedlingError(f"The request is malformed: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Response:
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+    status: HTTPStatus = HTTPStatus.OK
+
+    @classmethod
+    def json(cls, value: object) -> "Response":
+        return cls(msgspec.json.encode(value), "application/json")
+
+
+# By method and path, as in "POST /erase". Each call has its own thread. A FedlingError becomes a 400.
+Route = Callable[[Request], Response]
+
+
+def file_route(path: Path) -> Route:
+    return lambda _: Response(path.read_bytes(), f"{_TYPES[path.suffix]}; charset=utf-8")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@contextmanager
+def local_site(
+    routes: Mapping[str, Route], port: int = 0, *, host: str = "127.0.0.1", secret: str = ""
+) -> Iterator[str]:
+    """Serve `routes` in the background, and yield the address. Port 0 is any free one.
+
+    A `secret` becomes the first part of every path. That keeps out this machine's other users as well, and
+    it is required beyond loopback. Pages must therefore use relative addresses.
+    """
+    if not (secret or is_loopback(host)):
+        raise FedlingError(f"{host} can be reached from other machines, so serving there takes a secret.")
+    try:
+        server = _Server(host, port, routes, f"/{secret}" if secret else "")
+    except (OSError, UnicodeError) as error:
+        taken = getattr(error, "errno", None) == errno.EADDRINUSE
+        raise FedlingError(
+            f"Cannot listen on port {port} of {host}: {getattr(error, 'strerror', error)}."
+            + " Choose another with --port." * taken
+        ) from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}{server.prefix}/"
+        finally:
+            server.shutdown()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = MAX_CONNECTIONS
+
+    def __init__(self, host: str, port: int, routes: Mapping[str, Route], prefix: str) -> None:
+        self.routes, self.prefix, self.on_loopback = routes, prefix, is_loopback(host)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._places = threading.Semaphore(MAX_CONNECTIONS)
+        super().__init__((host, port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._places.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        finally:
+            self._places.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # as when a tab is closed
+            log.exception("A request failed.")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server  # pyright: ignore[reportIncompatibleVariableOverride]
+    timeout = PATIENCE_S
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        try:
+            response = self._refusal() or self._answer()
+        except FedlingError as error:
+            response = Response(str(error).encode(errors="replace"), status=HTTPStatus.BAD_REQUEST)
+        self.send_response_only(response.status)
+        own = {"Content-Type": response.content_type, "Content-Length": str(len(response.body))}
+        for name, value in (_HEADERS | own).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(response.body)
+
+    do_POST = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Requests may hold a user's text, so none is logged."""
+
+    def _refusal(self) -> Response | None:
+        host, length = self.headers.get("Host", ""), self.headers.get("Content-Length", "0")
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            name = ""
+        # Another site's name may resolve to loopback (DNS rebinding). Any port will do, for SSH tunnels.
+        if self.server.on_loopback and not is_loopback(name):
+            return Response(b"Open this page as localhost or 127.0.0.1.", status=HTTPStatus.FORBIDDEN)
+        from_here = self.headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
+        if not from_here or self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+            return Response(b"Closed to other sites. Paste the address.", status=HTTPStatus.FORBIDDEN)
+        if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_BODY_BYTES):
+            why = f"A request may hold {MAX_BODY_BYTES} bytes."
+            return Response(why.encode(), status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        # No form can send this type, and another site's script needs a leave that it never gets.
+        if self.command == "POST" and self.headers.get_content_type() != "application/json":
+            return Response(b"Send application/json.", status=HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+        return None
+
+    def _answer(self) -> Response:
+        (path, _, query), prefix = self.path.partition("?"), self.server.prefix
+        route = self.server.routes.get(f"{self.command} {path[len(prefix) :]}")
+        if not (hmac.compare_digest(path[: len(prefix)].encode(), prefix.encode()) and route):
+            return Response(b"There is no such page.", status=HTTPStatus.NOT_FOUND)
+        return route(
+            Request(dict(parse_qsl(query)), self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        )
