@@ -113,6 +113,7 @@ class Shards:
         except Refusal as refusal:
             self.give_up(heard.name, str(refusal), now_s)
             return
+        self._tally.receipts |= {name: one for name, one in batch.receipts.items() if name in batch.answers}
         post.merged += 1
         post.owed -= len(batch.answers)
         post.heard_by_s = now_s + SILENCE_S if post.owed else math.inf

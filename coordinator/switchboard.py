@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..foundation import Refusal
 from ..protocol import Identity, Traffic, frames
 from ..protocol.identity import WORKERS
-from ..protocol.messages import Message, Nudge, Status, Welcome
+from ..protocol.messages import Card, Message, Nudge, Status, Welcome
 from ..protocol.node import Publish, Received
 from ..protocol.refusal_log import RefusalLog
 from ..protocol.traffic import exchange_bytes
@@ -30,6 +30,8 @@ class Heard:
     message: Message | frames.Frame
     parts: tuple[bytes, ...] = ()
     reconnected: bool = False
+    signed: frames.Signed | None = None  # the frame that described the parts
+    key: bytes = b""  # which signed it
 
 
 def take_frame(
@@ -54,7 +56,9 @@ def take_frame(
                 delivery = Delivery(frame.message, ())
             else:
                 delivery = transfers.begin(name, frame, max_bytes, now_s)
-    return Heard(name, delivery.message, delivery.parts) if delivery else Heard(name, frame)
+    if delivery is None:
+        return Heard(name, frame)
+    return Heard(name, delivery.message, delivery.parts, signed=delivery.signed, key=key)
 
 
 class Switchboard:
@@ -63,6 +67,7 @@ class Switchboard:
     ) -> None:
         self.identity, self.topics = identity, identity.broker.topics
         self.roster = Roster(identity, revoked)
+        self.cards: dict[bytes, Card] = {}  # by verifying key, for the ledger
         self.transfers = Transfers()
         self.traffic = traffic  # on the devices' links
         self.refusals = RefusalLog(log)
@@ -148,6 +153,8 @@ class Switchboard:
             raise
         if connections is None:
             return None
+        if status.card:
+            self.cards.setdefault(status.verifying_key, status.card)  # the first was checked
         if connections:
             self.transfers.resume(name, now_s)
         if connections and name not in WORKERS:

@@ -6,6 +6,7 @@ from ..federated import Accumulator, Order, layout_of
 from ..foundation import Refusal
 from ..models.bundle import Bundle
 from ..protocol import Identity, frames
+from ..protocol.ledger import Credit, Proof, Receipt
 from ..protocol.messages import Decline
 from ..protocol.refusal_log import printable
 from .switchboard import Heard
@@ -23,6 +24,7 @@ class Tally:
     def __post_init__(self) -> None:
         self.layout = layout_of(self.bundle)
         self.max_result_bytes = self.order.max_result_bytes(self.bundle)
+        self.receipts: dict[str, Receipt] = {}  # of the updates that were added, for the ledger
 
     def take(self, heard: Heard) -> str | None:
         """Add a device's answer to the sum, or say why not."""
@@ -33,7 +35,15 @@ class Tally:
             self.accumulator.accumulate(heard.name, contribution)
         except Refusal as refusal:
             return str(refusal)
+        if self.order.work.makes_update:
+            self.receipts[heard.name] = self.receipt(heard, contribution.examples)
         return None
+
+    def receipt(self, heard: Heard, examples: int) -> Receipt:
+        if not (heard.signed and heard.signed.pledged):
+            return Receipt.unsigned(heard.name, heard.parts[0], examples)
+        proof = Proof(self.epoch, self.exchange, heard.signed.signature)
+        return Receipt(Credit(heard.name, heard.signed.pledged, examples, proof), heard.key)
 
     def unseal(self, heard: Heard) -> bytes:
         if len(heard.parts) != 1:

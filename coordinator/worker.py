@@ -15,6 +15,7 @@ from ..foundation import Refusal, pack, unpack_arrays
 from ..models.bundle import Bundle
 from ..protocol import Identity, Traffic, frames
 from ..protocol.keys import seal
+from ..protocol.ledger import Receipt
 from ..protocol.membership import LEADER, Membership, Parted
 from ..protocol.messages import Assign, Decline, Merged, Message, Nudge, Partial, Reply, Standing
 from ..protocol.node import Action, Event, Publish, Received, Timer
@@ -44,6 +45,7 @@ class Batch(msgspec.Struct):
     answers: dict[str, str | None] = {}  # by device: why it was refused, if it was
     standings: dict[str, Standing] = {}  # of those that declined
     sums: State = {}
+    receipts: dict[str, Receipt] = {}
     traffic: Traffic = msgspec.field(default_factory=Traffic)
 
 
@@ -153,6 +155,7 @@ class Worker:
         assert member.leader
         if not shift.in_flight:
             shift.batch.sums = tally.accumulator.partial()
+            shift.batch.receipts, tally.receipts = tally.receipts, {}
             context = frames.seal_context(member.up, member.epoch, tally.exchange)
             sealed = seal(pack(shift.batch), member.leader.sealing_key, context)
             shift.in_flight = member.signed(

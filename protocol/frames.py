@@ -10,14 +10,14 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from .keys import Keys, seal, verify
-from .messages import Announce, Message
+from .messages import Announce, Message, Reply
 
 VERSION = 1
 CHUNK_BYTES = 32 * 1024
 MAX_MESSAGE_BYTES = 128 * 1024 * 1024
 MAX_FRAME_BYTES = 112 * 1024  # an inline chunk and the hashes of the largest message
 
-_SIGNED, _CHUNK, _WANT, GONE = (bytes([VERSION, kind]) for kind in range(4))
+_SIGNED, _CHUNK, _WANT, GONE, _PLEDGED = (bytes([VERSION, kind]) for kind in range(5))
 _SIGNATURE_BYTES = 64
 
 ChunkHash = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -34,9 +34,13 @@ class Signed:
     parts: tuple[Part, ...]
     signature: bytes
     body: bytes
+    pledged: bytes = b""  # the body's hash, if that is what was signed
 
     def verify(self, verifying_key: bytes, context: bytes) -> None:
-        verify(verifying_key, self.signature, context + self.body)
+        if self.pledged and isinstance(self.message, Reply):
+            verify(verifying_key, self.signature, pledge(context, self.message.exchange, self.pledged))
+        else:
+            verify(verifying_key, self.signature, context + self.body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +71,19 @@ def seal_context(topic: str, epoch: bytes, exchange: int) -> bytes:
     return msgspec.msgpack.encode(("fedling result", VERSION, topic, epoch, exchange))
 
 
+def pledge(context: bytes, exchange: int, body_hash: bytes) -> bytes:
+    """What a reply's signature covers. The ledger can then check it without holding the update."""
+    return msgspec.msgpack.encode(("fedling reply", context, exchange, body_hash))
+
+
 def chunk_hash(content: bytes | memoryview) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
 def signed_frame(keys: Keys, context: bytes, message: Message, parts: Sequence[Part] = ()) -> bytes:
     body = msgspec.msgpack.encode((message, parts))
+    if isinstance(message, Reply):
+        return _PLEDGED + keys.sign(pledge(context, message.exchange, hashlib.sha256(body).digest())) + body
     return _SIGNED + keys.sign(context + body) + body
 
 
@@ -96,9 +107,14 @@ def parse(frame: bytes) -> Frame:
             f"it is corrupt or of protocol version {frame[0]}, and this node speaks version {VERSION}"
         )
     kind, content = frame[:2], frame[2:]
-    if kind == _SIGNED:
+    if kind in (_SIGNED, _PLEDGED):
         signature, body = content[:_SIGNATURE_BYTES], content[_SIGNATURE_BYTES:]
-        return Signed(*unpack(_BODY, body), signature, body)
+        message, parts = unpack(_BODY, body)
+        if kind == _SIGNED:
+            return Signed(message, parts, signature, body)
+        if not isinstance(message, Reply):
+            raise Refusal("only a reply is signed by its hash")
+        return Signed(message, parts, signature, body, hashlib.sha256(body).digest())
     if kind == _CHUNK:
         return Chunk(content)
     if kind == _WANT:

@@ -33,12 +33,12 @@ Frames = list[tuple[str, bytes]]  # peer and frame
 class Delivery:
     message: Message
     parts: tuple[bytes, ...]
+    signed: frames.Signed | None = field(default=None, compare=False)
 
 
 @dataclass
 class _Incoming:
-    message: Message
-    parts: tuple[Part, ...]
+    signed: frames.Signed
     chunks: dict[bytes, bytes]
     missing: dict[bytes, None]  # an ordered set
     wanted: set[bytes] = field(default_factory=set)
@@ -47,8 +47,9 @@ class _Incoming:
     progress_s: float = 0.0  # when a chunk last came, or pulling began
 
     def delivery(self) -> Delivery:
-        parts = (p if isinstance(p, bytes) else b"".join(self.chunks[h] for h in p) for p in self.parts)
-        return Delivery(self.message, tuple(parts))
+        signed = self.signed
+        parts = (p if isinstance(p, bytes) else b"".join(self.chunks[h] for h in p) for p in signed.parts)
+        return Delivery(signed.message, tuple(parts), signed)
 
 
 @functools.lru_cache(maxsize=4)  # one model goes to many devices
@@ -106,12 +107,10 @@ class Transfers:
         if len(hashes) > max_bytes // CHUNK_BYTES + len(signed.parts):
             raise Refusal(f"it is larger than the {max_bytes} bytes allowed")
         earlier = self._active.get(peer) or self._queued.get(peer)
-        if earlier and (earlier.message, earlier.parts) == (signed.message, signed.parts):
+        if earlier and (earlier.signed.message, earlier.signed.parts) == (signed.message, signed.parts):
             return None
         chunks = {h: earlier.chunks[h] for h in hashes if h in earlier.chunks} if earlier else {}
-        incoming = _Incoming(
-            signed.message, signed.parts, chunks, {h: None for h in hashes if h not in chunks}
-        )
+        incoming = _Incoming(signed, chunks, {h: None for h in hashes if h not in chunks})
         self.stop_receiving(peer, now_s)
         if not incoming.missing:
             return incoming.delivery()
@@ -140,7 +139,7 @@ class Transfers:
 
     def receiving(self, peer: str) -> Message | None:
         incoming = self._active.get(peer) or self._queued.get(peer)
-        return incoming.message if incoming else None
+        return incoming.signed.message if incoming else None
 
     def resume(self, peer: str, now_s: float) -> None:
         """Ask again for what is outstanding, as after a reconnection."""
