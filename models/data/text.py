@@ -16,12 +16,16 @@ _COUNTED_WORD = re.compile(r"\s*([^\s,;]+)[ \t,;]+(\d{1,18})\s*")
 
 def read_text(path: Path, schema: Schema, signature: Signature, *, growing: bool = False) -> Examples | None:
     """None for a file without words."""
+    return text_examples(path, "".join(read_lines(path, growing=growing, text=True)), schema, signature)
+
+
+def text_examples(path: Path, text: str, schema: Schema, signature: Signature) -> Examples | None:
     _check_model(path, signature)
     vocabulary = schema.vocabulary
     if vocabulary is None:
         raise fault(path, "text needs a vocabulary", "Name some public text as `public` in [data].")
     (tokens,), (target,) = signature.inputs, signature.targets
-    examples = vocabulary.examples("".join(read_lines(path, growing=growing, text=True)), tokens.shape[0])
+    examples = vocabulary.examples(text, tokens.shape[0])
     if not len(examples):
         return None
     x = fit_input(Field(path, ("words",), examples.x[0]), tokens)
@@ -40,14 +44,17 @@ def public_words(path: Path, signature: Signature) -> tuple[str, ...]:
 
 
 def _public_text(path: Path) -> str:
-    """A list of words with their counts becomes the words alone, most frequent first."""
+    """A list of words, with or without their counts, becomes the words alone, most frequent first."""
     if kind_of(path) != "text":
         raise fault(path, "not a .txt file", "Give `public` plain text, or a list of words.")
     lines = [line for line in read_lines(path, text=True) if line.strip()]
-    if not all(map(_COUNTED_WORD.fullmatch, lines)):
+    if all(map(_COUNTED_WORD.fullmatch, lines)):
+        counted = [(match[1], int(match[2])) for match in map(_COUNTED_WORD.fullmatch, lines) if match]
+        lines = [word for word, _ in sorted(counted, key=lambda pair: -pair[1])]
+    elif any(len(line.split()) > 1 for line in lines):
         return "".join(lines)
-    counted = [(match[1], int(match[2])) for match in map(_COUNTED_WORD.fullmatch, lines) if match]
-    return " ".join(word for word, _ in sorted(counted, key=lambda pair: -pair[1]))
+    # After a comma and in one line, so that the words keep their capitals.
+    return ", " + " ".join(map(str.strip, lines))
 
 
 def _check_model(path: Path, signature: Signature) -> None:

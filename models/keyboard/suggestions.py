@@ -1,45 +1,102 @@
-"""Suggestions from a finished run's `model.tflite`."""
+"""Suggestions from a keyboard's TFLite model and its user's habits."""
 
 import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ...foundation import FedlingError
 from ..inference import TfliteModel
-from .vocabulary import RESERVED, STOP, Vocabulary, tokenize
+from .completion import Prefixes
+from .habits import Habits
+from .vocabulary import RESERVED, STOP, Vocabulary
+from .words import PAUSES, STOPS, split, split_last_word, upper
 
 VOCABULARY_FILE = "vocabulary.txt"
-_CONTEXT_CHARACTERS = 2000  # far more than the model looks at
+CONTEXT_CHARACTERS = 400  # more than the model looks at
+
+
+@dataclass(frozen=True)
+class Offer:
+    """To accept it, delete `erase` characters before the cursor and put `insert` there."""
+
+    word: str
+    erase: int
+    insert: str
 
 
 class Keyboard:
+    """Use it from one thread at a time."""
+
     def __init__(self, run: str | os.PathLike[str]) -> None:
+        """With a finished run's int8 model, or its float one if it has no other."""
         run = Path(run)
-        if not (run / "model.tflite").is_file():
+        files = [file for name in ("model.int8.tflite", "model.tflite") if (file := run / name).is_file()]
+        if not files:
             raise FedlingError(f"{run} holds no model.tflite. Name the folder of a finished run.")
-        if not (run / VOCABULARY_FILE).is_file():
+        try:
+            words = (run / VOCABULARY_FILE).read_text("utf-8-sig").split()
+        except FileNotFoundError:
             raise FedlingError(
                 f"{run} has no {VOCABULARY_FILE}, so it is no keyboard. `fedling demo` trains one."
-            )
-        self._vocabulary = Vocabulary(tuple((run / VOCABULARY_FILE).read_text("utf-8-sig").split()))
-        self._words = np.array(self._vocabulary.words)
-        self._model = TfliteModel(run / "model.tflite")
+            ) from None
+        except UnicodeDecodeError:
+            raise FedlingError(f"{run / VOCABULARY_FILE} is not UTF-8 text.") from None
+        self._begin(TfliteModel(files[0]), words)
+
+    @classmethod
+    def of(cls, model: TfliteModel, words: Sequence[str]) -> "Keyboard":
+        keyboard = cls.__new__(cls)
+        keyboard._begin(model, words)
+        return keyboard
+
+    def _begin(self, model: TfliteModel, words: Sequence[str]) -> None:
+        self.model, self.vocabulary = model, Vocabulary(tuple(words))
+        if [len(shape) for shape in model.input_shapes] != [1] or not words:
+            raise FedlingError("A keyboard needs some words, and a model that takes one row of tokens.")
+        self.forget()
+
+    def learn(self, messages: Iterable[str]) -> None:
+        """Favour the words and phrases of the user's own `messages`, new words too. Nothing is stored."""
+        for message in [messages] if isinstance(messages, str) else messages:
+            self.habits.learn(message)
+        self.prefixes.extend(self.habits.keys[len(self.prefixes) :])
+
+    def forget(self) -> None:
+        self.habits, self.prefixes = Habits(self.vocabulary), Prefixes(self.vocabulary.keys)
 
     def suggest(self, text: str, count: int = 3) -> list[str]:
         """The likeliest next words or, when `text` ends inside a word, its likeliest completions."""
-        context, begun = split_last_word(text[-_CONTEXT_CHARACTERS:])
-        (length,) = self._model.input_shapes[0]
-        tokens = self._vocabulary.encode(context)[-length:]
-        (logits,) = self._model.predict(np.pad(tokens, (0, length - len(tokens)), constant_values=STOP)[None])
-        scores = logits[0, len(tokens) - 1, RESERVED : RESERVED + len(self._words)]
-        fitting = np.flatnonzero(np.char.startswith(self._words[: len(scores)], "'".join(tokenize(begun))))
-        return self._words[fitting[np.argsort(-scores[fitting])[:count]]].tolist()
+        context, begun = split_last_word(text[-CONTEXT_CHARACTERS:])
+        chances = self.chances(self.vocabulary.encode(context))
+        chances = self.habits.blend(chances, self.habits.encode(split(context)[-2:]))
+        return [self.habits.words[n] for n in self.prefixes.best(chances, self.vocabulary.key(begun), count)]
 
+    def offers(self, text: str, count: int = 3) -> list[Offer]:
+        """The suggestions, with the capitals and spaces that they need after `text`."""
+        context, begun = split_last_word(text[-CONTEXT_CHARACTERS:])
+        opens = not begun and all(token in STOPS for token in split(context)[-1:])
+        gap = " " if not begun and context.endswith(tuple(STOPS + PAUSES)) else ""
+        offers, dotless_i = [], self.vocabulary.dotless_i
+        for word in self.suggest(text, count):
+            if len(begun) > 1 and begun.isupper() and begun[-1].isupper():
+                word = upper(word, dotless_i)
+            elif opens or begun[:1].isupper():
+                # Title case, since Georgian has capitals but begins no sentence with one.
+                word = (upper("i", dotless_i) if word[0] == "i" else word[0].title()) + word[1:]
+            offers.append(Offer(word, len(begun), f"{gap}{word} "))
+        return offers
 
-def split_last_word(text: str) -> tuple[str, str]:
-    """What has been typed, and the word that is still being typed."""
-    start = len(text)
-    while start and (text[start - 1] in "'\u2019" or len(tokenize(f"a{text[start - 1]}a")) == 1):
-        start -= 1
-    return text[:start], text[start:]
+    def chances(self, tokens: np.ndarray) -> np.ndarray:
+        """The model's probability for each of the vocabulary's words to follow `tokens`."""
+        (length,), words = self.model.input_shapes[0], len(self.vocabulary.words)
+        row = np.full((1, length), STOP, np.int32)
+        row[0, : len(tokens)] = tokens = tokens[-length:]
+        logits = self.model.predict(row)[0]
+        if logits.ndim != 3 or logits.shape[2] < RESERVED + words:
+            raise FedlingError(f"The model does not score each of the {words:,} words of {VOCABULARY_FILE}.")
+        scores = logits[0, len(tokens) - 1, RESERVED : RESERVED + words]
+        odds = np.exp(scores - scores.max())
+        return odds / odds.sum()

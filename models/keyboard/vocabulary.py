@@ -1,52 +1,75 @@
 """Text to token numbers, and token numbers to next-word examples."""
 
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ..examples import Examples
+from .words import PAUSES, STOPS, has_dotless_i, is_word, lower, split
 
 # Punctuation is context for the model, but is never suggested or scored.
 UNKNOWN, STOP, PAUSE = 0, 1, 2
 RESERVED = 3
 
-# Python's \w leaves out combining marks, without which Indic, Arabic and Hebrew words fall apart.
-_MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
-_TOKEN = re.compile(rf"[\w{_MARKS}]+(?:(?:'|(?<=\d)[.,](?=\d))[\w{_MARKS}]+)*|[.!?,;:]")
-_PUNCTUATION = {".": STOP, "!": STOP, "?": STOP, ",": PAUSE, ";": PAUSE, ":": PAUSE}
+_PUNCTUATION = dict.fromkeys(STOPS, STOP) | dict.fromkeys(PAUSES, PAUSE)
 
 
-def tokenize(text: str) -> list[str]:
-    """Lower-case words and punctuation. Line breaks count as spaces, since saved text is often wrapped."""
-    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
-    return _TOKEN.findall(text)
+def words_in_place(text: str) -> Iterator[tuple[str, bool]]:
+    """Each word, and whether its capitals are its own: it opens no sentence or line, nor is all shouted."""
+    for line in text.splitlines():
+        within, shouted = False, line.isupper()
+        for token in split(line):
+            if is_word(token):
+                yield token, within and not shouted
+            within = token not in STOPS
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Words, most frequent first. Word `i` has the token number `RESERVED + i`."""
+    """Words as they are usually written, most frequent first. Word `i` has the token number `RESERVED + i`.
+
+    Capitals make no difference to a word's number.
+    """
 
     words: tuple[str, ...]
 
     @classmethod
     def from_public_text(cls, texts: Iterable[str], tokens: int) -> "Vocabulary":
         """The most frequent words that fit a model of `tokens` token numbers. Ties keep the text's order."""
-        counts = Counter(token for text in texts for token in tokenize(text) if token not in _PUNCTUATION)
-        return cls(tuple(word for word, _ in counts.most_common(tokens - RESERVED)))
+        written = Counter(pair for text in texts for pair in words_in_place(text))
+        dotless_i = has_dotless_i("".join(word for word, _ in written))
+        counts, usual = Counter[str](), dict[str, str]()
+        for (word, _), count in written.items():
+            counts[lower(word, dotless_i)] += count
+        for (word, telling), _ in written.most_common():
+            if telling:
+                usual.setdefault(lower(word, dotless_i), word)
+        return cls(tuple(usual.get(key, key) for key, _ in counts.most_common(tokens - RESERVED)))
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {word: RESERVED + index for index, word in enumerate(self.words)} | _PUNCTUATION
+    def dotless_i(self) -> bool:
+        return has_dotless_i("".join(self.words))
+
+    def key(self, word: str) -> str:
+        return lower(word, self.dotless_i)
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(map(self.key, self.words))
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """By key."""
+        return {key: RESERVED + index for index, key in enumerate(self.keys)} | _PUNCTUATION
 
     def encode(self, text: str) -> np.ndarray:
         """Token numbers, beginning with `STOP` so that the first word has a context."""
-        numbers = self._numbers
-        return np.array([STOP, *(numbers.get(token, UNKNOWN) for token in tokenize(text))], np.int32)
+        numbers, dotless_i = self.numbers, self.dotless_i
+        found = (numbers.get(lower(token, dotless_i), UNKNOWN) for token in split(text))
+        return np.array([STOP, *found], np.int32)
 
     def examples(self, text: str, length: int) -> Examples:
         """Rows of `length` tokens, each with its next token as the target.
@@ -57,8 +80,6 @@ class Vocabulary:
         rows = -(-(len(numbers) - 1) // length)
         padded = np.pad(numbers, (0, rows * length + 1 - len(numbers)), constant_values=STOP)
         x, y = padded[:-1].reshape(rows, length), padded[1:].reshape(rows, length)
-        is_word = (y != STOP) & (y != PAUSE)
-        examples = Examples(
-            (x,), (np.where(is_word, y, UNKNOWN).astype(np.int32),), is_word.astype(np.float32)
-        )
-        return examples.take(np.flatnonzero(is_word.any(axis=1)))
+        scored = (y != STOP) & (y != PAUSE)
+        examples = Examples((x,), (np.where(scored, y, UNKNOWN).astype(np.int32),), scored.astype(np.float32))
+        return examples.take(np.flatnonzero(scored.any(axis=1)))

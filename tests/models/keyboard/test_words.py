@@ -1,11 +1,12 @@
 import pytest
 
 from fedling.models.keyboard import Vocabulary, bigram_accuracy, split_last_word
-from fedling.models.keyboard.vocabulary import PAUSE, RESERVED, STOP, UNKNOWN, tokenize
+from fedling.models.keyboard.vocabulary import PAUSE, RESERVED, STOP, UNKNOWN
+from fedling.models.keyboard.words import split
 
 
 def test_words_keep_accents_apostrophes_and_numbers():
-    assert tokenize("Cafe\u0301’s open, at 3.5\nहिन्दी!") == ["café's", "open", ",", "at", "3.5", "हिन्दी", "!"]
+    assert split("Cafe\u0301’s open, at 3.5\nहिन्दी!") == ["Café's", "open", ",", "at", "3.5", "हिन्दी", "!"]
 
 
 def test_punctuation_is_context_but_never_a_target():
@@ -35,7 +36,49 @@ def test_the_bigram_backs_off_and_misses_unknown_words():
         ("so,", ("so,", "")),
         ("I don’", ("I ", "don’")),
         ("", ("", "")),
+        ("say 'hel", ("say '", "hel")),
+        ("peut-ê", ("peut-", "ê")),
+        ("मैं हिन्", ("मैं ", "हिन्")),
+        ("من می\u200c", ("من ", "می\u200c")),
     ],
 )
 def test_the_word_being_typed(text, parts):
     assert split_last_word(text) == parts
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "Tiếng Việt có dấu .",
+        "मैं हिन्दी बोलता हूँ ।",
+        "هٰذَا كِتَابٌ ، صحيح ؟",
+        "من می\u200cروم ۔",
+        "צה״ל שָׁלוֹם .",
+        "ދިވެހި ބަސް .",
+        "ሰላም ነው ።",
+        "Բարեւ ձեզ ։",
+        "col·lecció d'art ;",
+        "한국어 문장 입니다 .",
+        "𞤀𞤣𞤤𞤢𞥄𞤥 𞤆𞤵𞤤𞤢𞤪 .",
+    ],
+)
+def test_words_of_many_scripts_stay_whole_and_their_punctuation_counts(sentence):
+    tokens = sentence.split()
+    assert split(sentence.replace(f" {tokens[-1]}", tokens[-1])) == tokens
+    assert Vocabulary(("a",)).encode(sentence)[-1] in (STOP, PAUSE)
+
+
+def test_a_word_is_spelled_as_within_sentences_and_found_in_any_case():
+    text = "Der Hund sieht den Hund. Der Hund und der Ball.\nUnd so weiter\nSO GEHT DAS SO"
+    vocabulary = Vocabulary.from_public_text([text], 100)
+    assert {"der", "Hund", "und", "Ball", "so", "geht"} <= set(vocabulary.words)
+    assert vocabulary.encode("DER hund").tolist() == vocabulary.encode("der Hund").tolist()
+    assert UNKNOWN not in vocabulary.encode(text)
+
+
+def test_turkish_has_two_letters_i_and_a_turkish_name_changes_no_other_language():
+    turkish = Vocabulary.from_public_text(["Işık iyi. İyi ışık, sık sık"], 100)
+    assert turkish.words == ("ışık", "iyi", "sık")
+    assert turkish.encode("IŞIK İYİ").tolist() == [STOP, RESERVED, RESERVED + 1]
+    english = Vocabulary((*(f"word{n}" for n in range(50)), "Aydın", "it"))
+    assert UNKNOWN not in english.encode("It Aydın")
