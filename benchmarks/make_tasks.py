@@ -33,16 +33,19 @@ def shakespeare(data: Path, out: Path) -> None:
         for speech in map(json.loads, lines):
             roles[f"{speech['play']} {speech['speaker']}"].append(speech["text"])
     public, test, count = [], [], 0
-    (out / "train").mkdir(exist_ok=True)
+    for part in ("train", "test_by_role"):
+        (out / part).mkdir(exist_ok=True)
     for number, (_, speeches) in enumerate(sorted(roles.items())):
         if len(" ".join(speeches).split()) < 100:
             public += speeches
             continue
-        kept = speeches[:1]
+        kept, first = speeches[:1], len(test)
         for speech in speeches[1:]:
             count += 1
             (kept if count % 25 else test).append(speech)
         (out / "train" / f"role-{number:04}.txt").write_text("\n".join(kept), "utf-8")
+        if test[first:]:
+            (out / "test_by_role" / f"role-{number:04}.txt").write_text("\n".join(test[first:]), "utf-8")
     (out / "public.txt").write_text("\n".join(public), "utf-8")
     (out / "test.txt").write_text("\n".join(test), "utf-8")
 

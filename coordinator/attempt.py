@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from ..foundation import Refusal
 from ..protocol.exchange import Exchange
 from ..protocol.frames import Gone
@@ -12,6 +14,7 @@ from ..protocol.identity import WORKERS
 from ..protocol.messages import Decline, Invite, Message, Nudge, Reply, Standing, Status
 from ..protocol.traffic import most_bytes, room_for_parts
 from ..quantization import PatchHistory
+from .bookkeeper import head_for
 from .budget import Budget
 from .calls import Call
 from .shards import Shards
@@ -159,7 +162,7 @@ class Attempt:
         invite = Invite(
             self.exchange.number, call.round, patch.base, model, accepted_round, self._order, allowance, via
         )
-        board.send(name, invite, parts)
+        board.send(name, msgspec.structs.replace(invite, head=head_for(call, len(self._sent) - 1)), parts)
 
     def _nudge(self, name: str, now_s: float, *, repeat: bool = False) -> bool:
         """Unless the device's budget has no room for it."""

@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from ..federated import Accumulator, Contribution
+from ..protocol.ledger import Receipt
 from .attempt import Attempt
 from .calls import Outcome, Spent
 
@@ -29,6 +30,7 @@ class Buffer:
         self.size = size
         self._waiting = deque[tuple[str, int, Contribution]]()
         self._refused: dict[str, str] = {}
+        self._receipts: dict[str, Receipt] = {}  # of the updates that wait
         self.attempts: list[Attempt] = []
         self.attempt_of: dict[str, Attempt] = {}  # the devices at work
         self.invited: set[str] = set()  # for this round; again, they would send the same update
@@ -46,6 +48,7 @@ class Buffer:
         return _Inbox(round, self._waiting)
 
     def add(self, attempt: Attempt) -> None:
+        attempt.tally.receipts = self._receipts
         self.attempts.append(attempt)
         self.attempt_of |= dict.fromkeys(attempt.exchange.invited, attempt)
         self.invited.update(attempt.exchange.invited)
@@ -77,4 +80,5 @@ class Buffer:
             accepted[name] = invited_in
         refused = {name: why for name, why in self._refused.items() if name not in accepted}
         self._refused, self.invited = {}, set()
-        return Outcome(spent, accumulator, len(accepted) + len(refused), accepted, refused)
+        receipts = {name: self._receipts.pop(name) for name in accepted}
+        return Outcome(spent, accumulator, len(accepted) + len(refused), accepted, refused, receipts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..experiment.assets import Assets
 from ..federated import Accumulator, Collect
 from ..protocol import Traffic
+from ..protocol.ledger import Head, Receipt
 
 MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery goes in turns
 
@@ -38,6 +39,7 @@ class Call:
     assets: Assets
     whom: Whom
     accepted_rounds: Mapping[str, int]
+    head: Head | None = None  # of the ledger
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Outcome:
     invited: int = 0
     accepted: Mapping[str, int] = field(default_factory=dict)  # the round that each was invited for
     refused: Mapping[str, str] = field(default_factory=dict)
+    receipts: Mapping[str, Receipt] = field(default_factory=dict)  # of the accepted updates
 
 
 class NobodyAnswered(Exception):

@@ -57,6 +57,7 @@ class Coordinator:
         self._board = Switchboard(
             identity, revoked, start.run, Traffic(start.bytes.up, start.bytes.down), expected
         )
+        training.bookkeeper.sign_as(identity, self._board.cards)
         self._history, self._budget = (
             PatchHistory(training.assets.space),
             Budget.of(training.task.compression, training.assets, training.folder),
@@ -295,6 +296,7 @@ class Coordinator:
                     len(exchange.invited),
                     accepted,
                     attempt.refusals,
+                    attempt.tally.receipts,
                 )
             )
 

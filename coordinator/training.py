@@ -38,6 +38,7 @@ from ..federated.work import Score
 from ..foundation import FedlingError
 from ..models.data import scaling_from
 from ..quantization import Model, Pace
+from .bookkeeper import Bookkeeper
 from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
 from .clusters import with_devices
 
@@ -83,6 +84,7 @@ class Training:
         if stored:
             self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
         self._setting = self._setting_for(self.assets)
+        self.bookkeeper = Bookkeeper(folder, self.checkpoint.head)
         history = folder.history() if folder else []
         self.last_record = next((record for record in history if record.round == self.checkpoint.round), None)
         self._losses = [record.metrics.get("loss") for record in history if record.metrics]
@@ -116,7 +118,7 @@ class Training:
             raise FedlingError("An algorithm may await only Fedling's federated operators.")
         # An evaluation draws the next round's cohort, which needs that model in any case.
         number, accepted_rounds = self.checkpoint.round + 1, self.checkpoint.accepted_rounds
-        return Call(number, self._collect, self.assets, self._whom, accepted_rounds)
+        return Call(number, self._collect, self.assets, self._whom, accepted_rounds, self.bookkeeper.head)
 
     def commit(self, spent: Spent | None = None, **changes: object) -> None:
         spent = spent or (self._outcomes[-1][1].spent if self._outcomes else None)
@@ -219,8 +221,10 @@ class Training:
                 **self._spending(),
             )
         )
+        receipts = (receipt for outcome in trained for receipt in outcome.receipts.values())
         self.commit(
             round=number,
+            head=self.bookkeeper.record(self.checkpoint, (state.model.digest for state in states), receipts),
             states=states,
             delivered=False,
             polled=False,

@@ -218,18 +218,20 @@ class Device:
         )
         return Standing(*self._work.held, exchange, answered, bool(self._pause))
 
-    def _report(self) -> Report:
-        identity, assignment, leader = self._identity, self._assignment, self._member.leader
-        assert identity.card
+    @property
+    def activity(self) -> str:
+        assignment, leader = self._assignment, self._member.leader
         if self._pause:
-            activity = f"paused, as {self._pause}"
-        elif assignment:
-            activity = (
-                f"{'working on' if assignment.answer is None else 'answered'} round {assignment.invite.round}"
-            )
-        else:
-            activity = "waiting for a round" if leader and not leader.finished else "waiting for a run"
-        texts = describe_hardware(), installed_version(), activity
+            return f"paused, as {self._pause}"
+        if assignment:
+            verb = "working on" if assignment.answer is None else "answered"
+            return f"{verb} round {assignment.invite.round}"
+        return "waiting for a round" if leader and not leader.finished else "waiting for a run"
+
+    def _report(self) -> Report:
+        identity = self._identity
+        assert identity.card
+        texts = describe_hardware(), installed_version(), self.activity
         return Report(
             identity.keys.verifying_key,
             identity.card,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..experiment.assets import Assets
+from ..experiment.ledger_file import keep_head
 from ..federated import Client, ClientWork, Keep, LocalResult, Order
 from ..federated.order import NO_RESULT
 from ..foundation import FedlingError, Refusal
@@ -67,6 +68,8 @@ class LocalWork:
         cancelled: Callable[[], bool],
         max_bytes: float = math.inf,
     ) -> bytes | Declined | OutOfStep:
+        if self._folder and invite.head:
+            keep_head(self._folder.path, invite.head)
         try:
             order = Order.from_bytes(invite.order)
             if not (parts and self._take_assets(parts[1:]) and self._take_patch(invite, parts[0])):

@@ -13,6 +13,7 @@ from ..models.data import Schema, read_examples, resolve_schema
 from ..models.examples import Examples
 from ..models.keras_export import ModelSource, export_source
 from .assets import Reading
+from .settings import parties
 from .task import Task
 from .task_file import TaskLike, load_task
 
@@ -75,19 +76,29 @@ class Prepared:
         }
         shapes = msgspec.msgpack.encode([tensor.shape for tensor in self.export.bundle.tensors])
         # Compared by value: msgspec omits a default only if it is the very same object.
-        fields = msgspec.structs.fields(Schema)
-        schema = {
-            key.name: value for key in fields if (value := getattr(self.schema, key.name)) != key.default
-        }
+        fields, vocabulary = msgspec.structs.fields(Schema), self.schema.vocabulary
+        # How a word is capitalized changes nothing that is learned.
+        plain = msgspec.structs.replace(self.schema, words=vocabulary.keys if vocabulary else ())
+        schema = {key.name: value for key in fields if (value := getattr(plain, key.name)) != key.default}
         return keys | {
             "the model": digest(shapes, self.export.bundle.to_bytes(), self.export.weights).hex(),
             "the columns, classes or vocabulary": digest(msgspec.msgpack.encode(schema)).hex(),
         }
 
 
+def _of_one_model(task: TaskLike) -> Task:
+    task = load_task(task)
+    if task.topology.kind in parties.KINDS:
+        raise FedlingError(
+            f"A {task.topology.kind} task has no coordinator and no single bundle. "
+            "Run it with `fedling simulate`, or with `fedling peer` at each party."
+        )
+    return task
+
+
 def prepare(task: TaskLike, bundle: str | os.PathLike[str] | None = None) -> Prepared:
     """With the task's exported `bundle`, neither its model's source nor TensorFlow is needed."""
-    task = load_task(task)
+    task = _of_one_model(task)
     for key in ("test", "public"):
         if (path := getattr(task.data, key)) and not Path(path).exists():
             raise FedlingError(
@@ -111,7 +122,7 @@ def prepare(task: TaskLike, bundle: str | os.PathLike[str] | None = None) -> Pre
 
 def export(task: TaskLike, out: str | os.PathLike[str]) -> Export:
     """Build the task's bundle, check it against Keras, and write it to `out`."""
-    task = load_task(task)
+    task = _of_one_model(task)
     exported = export_source(task.model_source(), task.training.batch_size)
     Path(out).parent.mkdir(parents=True, exist_ok=True)
     exported.save(Path(out))

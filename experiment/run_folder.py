@@ -13,6 +13,7 @@ from ..federated import LearningState
 from ..federated.spread import Spread
 from ..foundation import FedlingError, StoredFormat, locked, write_atomically
 from ..protocol import Keys, Traffic
+from ..protocol.ledger import Head
 from ..quantization import Model
 from .earlier_rounds import EarlierRounds
 
@@ -42,6 +43,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     delivered: bool = False  # its model went to all devices that were online
     rolled_back: bool = False  # and devices have yet to be told
     round: int = 0
+    head: Head | None = None  # that round's entry in the ledger
     states: list[LearningState]  # one for each cluster; on disk, with their models slimmed
     cluster_of: dict[str, int] = {}
     centres: list[list[float]] = []

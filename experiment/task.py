@@ -126,6 +126,7 @@ class Task(Table, frozen=True, kw_only=True):
     simulation: SimulationSettings = SimulationSettings()
 
     def __post_init__(self) -> None:
+        parties.check(self)
         check_combinations(self)
         if self.simulation.speed_range > 1 and not self.simulation.hardware:
             raise ValueError("speed_range slows down [simulation] hardware, so name some")

@@ -10,6 +10,7 @@ import msgspec
 
 from ..foundation import FedlingError, did_you_mean
 from ..models.zoo import ZOO
+from .settings import parties
 from .settings.zoo import ZOO_SERVER, ZOO_TRAINING
 from .task import CHOICES, Task
 
@@ -77,6 +78,7 @@ def _checked(tables: dict[str, Any], where: str, folder: Path) -> Task:
             tables = _merged(tables, {table: {key: str(folder / Path(value).expanduser())}})
         elif value is not None:
             tables = _merged(tables, {table: {key: _choice(value, choices, f"{where}: [{table}] {key}")}})
+    tables = parties.resolved(tables, folder)
     source, training = tables["model"]["source"], tables.get("training", {})
     server = ZOO_SERVER.get(source, {})
     if training.get("server_optimizer") not in (None, server.get("server_optimizer")):

@@ -23,6 +23,7 @@ from ..federated import Accumulator, Order
 from ..foundation import FedlingError, Refusal
 from ..models.data import Source
 from ..protocol import Traffic
+from ..protocol.ledger import Receipt
 from ..quantization import PatchHistory
 from .crew import Crew
 
@@ -36,6 +37,7 @@ class DirectFleet:
         self._held: dict[str, tuple[tuple[bytes, ...], bytes]] = {}  # the digests of assets and model
         self._carried: dict[str, CarriedError] = {}
         self._own: dict[str, np.ndarray] = {}
+        self._receipts: dict[str, Receipt] = {}  # of the last cohort
         start = training.checkpoint
         self._bytes, self._first_bytes = Traffic(start.bytes.up, start.bytes.down), start.first_download_bytes
         self._began_s = time.monotonic() - start.elapsed_s
@@ -71,7 +73,12 @@ class DirectFleet:
             accepted = {name: call.round for name in cohort if name not in refused}
             if whom.audience is Audience.POLL or len(accepted) >= share_of(settings.quorum, len(cohort)):
                 return Outcome(
-                    self._spent(), accumulator if accepted else None, len(cohort), accepted, refused
+                    self._spent(),
+                    accumulator if accepted else None,
+                    len(cohort),
+                    accepted,
+                    refused,
+                    self._receipts,
                 )
         raise FedlingError(
             f"{shortfall(call.round, settings.quorum, len(cohort), refused)} Finished rounds are kept."
@@ -80,6 +87,7 @@ class DirectFleet:
     def _ask(self, call: Call, cohort: list[str], order: Order, accumulator: Accumulator) -> dict[str, str]:
         """Returns the refusals."""
         assets, run, refused = call.assets, self._training.checkpoint.run, {}
+        self._receipts = {}
 
         def work(name: str) -> Worked | Declined:
             examples = self._sources[name].read(assets.reading.schema, assets.bundle.signature)
@@ -106,6 +114,7 @@ class DirectFleet:
                     accumulator.accumulate(
                         name, order.decode_result(worked.coded, assets.bundle, assets.space.layout)
                     )
+                    self._receipts[name] = Receipt.unsigned(name, worked.coded, worked.examples)
                 except Refusal as refusal:
                     refused[name] = str(refusal)
         return refused

@@ -80,6 +80,7 @@ class Invite(_Message, frozen=True, tag=3):
     order: bytes
     allowance_bytes: Count | None = None  # the most that the device may send for this exchange
     via: tuple[Reason, Key] | None = None  # the worker that takes the answer, and its sealing key
+    head: tuple[Count, Annotated[bytes, Meta(max_length=32)]] | None = None  # of the ledger, to keep
 
 
 class Reply(_Message, frozen=True, tag=4):

@@ -1,0 +1,172 @@
+"""A run's privacy budget: whom a release may draw, how much noise it needs, and what has been spent.
+
+Two fleets are neighbours if one device has data in only one. Where the coordinator alone knows the sample,
+Poisson sampling amplifies privacy and all devices share one account. Elsewhere each device has its own.
+"""
+
+import functools
+import math
+import secrets
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import dp_accounting
+import msgspec
+from dp_accounting.pld import privacy_loss_distribution as pld
+
+from ..foundation import StoredFormat
+from .noise import poisson_sample
+
+SURVEY_SHARE = 0.1  # of the budget, kept for one evaluation on the devices
+MAX_MULTIPLIER = 1000.0  # a release that needs more noise says nothing
+_DRIFT = 1.25  # of the number of devices online, beyond which the remaining rounds are planned anew
+_SLACK = 1 + 1e-9  # so that a plan's last release is not refused for a rounding error
+
+
+class BudgetSpent(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Release:
+    names: list[str]
+    multiplier: float  # the noise's deviation over one device's greatest influence
+    rate: float = 1.0  # at which they were sampled, if that is secret
+    expected: float | None = None  # the size of a secret sample, on average
+
+
+class _Books(msgspec.Struct):
+    releases: list[tuple[float, float, int]] = []  # sampling rate, multiplier and how many
+    spent: dict[str, float] = {}  # by device, the sum of 1 / multiplier**2
+    plan: tuple[int, float, float] | None = None  # for so many devices online: the rate and the multiplier
+
+
+_FILE = StoredFormat("privacy", 1, _Books)
+
+
+class Accountant:
+    def __init__(
+        self, epsilon: float, delta: float, *, amplified: bool, surveys: bool, path: Path | None = None
+    ) -> None:
+        """With `surveys`, training leaves room for one. The books at `path` are never turned back."""
+        self._epsilon, self._delta, self._amplified, self._path = epsilon, delta, amplified, path
+        self._books = _FILE.read(path) if path and path.exists() else _Books()
+        self._whole = dp_accounting.get_sigma_gaussian(epsilon, delta) ** -2 * (1 - 1e-6)
+        self._reserve = SURVEY_SHARE * self._whole * surveys
+        self._invited = Counter[str]()
+        self._loss = functools.reduce(
+            lambda loss, release: loss.compose(self._loss_of(*release)),
+            self._books.releases,
+            pld.identity(self._resolution),
+        )
+
+    @property
+    def epsilon(self) -> float:
+        return (
+            float(self._loss.get_epsilon_for_delta(self._delta)) if self._amplified else self.epsilon_if_seen
+        )
+
+    @property
+    def epsilon_if_seen(self) -> float:
+        """Against someone who knows which devices took part in which round."""
+        most = max(self._books.spent.values(), default=0)
+        return float(dp_accounting.get_epsilon_gaussian(most**-0.5, self._delta)) if most else 0.0
+
+    @property
+    def multiplier(self) -> float | None:
+        return self._books.plan and self._books.plan[2]
+
+    @property
+    def devices(self) -> int:
+        return len(self._books.spent)
+
+    def draw(self, online: Collection[str], size: int, rounds_left: int, least: int = 1) -> Release:
+        """The next round's cohort, of about `size` devices."""
+        plan = self._books.plan
+        if plan is None or not 1 / _DRIFT <= len(online) / plan[0] <= _DRIFT:
+            size = min(size, len(online))
+            planner = self._plan_for_fleet if self._amplified else self._plan_for_each
+            plan = self._books.plan = len(online), size / len(online), planner(online, size, rounds_left)
+        _, rate, multiplier = plan
+        if self._amplified:
+            if not self._affords(self._loss_of(rate, multiplier), self._reserve):
+                raise BudgetSpent
+            return Release(poisson_sample(sorted(online), rate), multiplier, rate, rate * len(online))
+        able = self._able(online, multiplier**-2 + self._reserve, least)
+        secrets.SystemRandom().shuffle(able)
+        able.sort(key=lambda name: (self._invited[name], self._books.spent.get(name, 0)))
+        self._invited.update(able[:size])
+        return Release(sorted(able[:size]), multiplier)
+
+    def survey(self, online: Collection[str], most: int, least: int = 1) -> Release:
+        """The evaluation that training left room for."""
+        multiplier = (SURVEY_SHARE * self._whole) ** -0.5
+        if self._amplified and not self._affords(self._loss_of(1.0, multiplier), 0):
+            raise BudgetSpent
+        able = list(online) if self._amplified else self._able(online, multiplier**-2, least)
+        return Release(sorted(secrets.SystemRandom().sample(able, min(most, len(able)))), multiplier)
+
+    def debit(self, release: Release, names: Iterable[str]) -> None:
+        """On disk when it returns. `names` are those whose data the release will hold."""
+        books, event = self._books, (release.rate, release.multiplier)
+        for name in names:
+            books.spent[name] = books.spent.get(name, 0) + release.multiplier**-2
+        if self._amplified:
+            self._loss = self._loss.compose(self._loss_of(*event))
+            before = books.releases.pop()[2] if books.releases and books.releases[-1][:2] == event else 0
+            books.releases.append((*event, before + 1))
+        if self._path:
+            _FILE.write(self._path, books, private=True)
+
+    @property
+    def _resolution(self) -> float:
+        return self._epsilon / 4000
+
+    def _loss_of(self, rate: float, multiplier: float, count: int = 1) -> pld.PrivacyLossDistribution:
+        loss = _gaussian_loss(rate, multiplier, self._resolution)
+        return loss.self_compose(count) if count > 1 else loss
+
+    def _affords(self, loss: pld.PrivacyLossDistribution, reserve: float, share: float = 1.0) -> bool:
+        loss = self._loss.compose(loss)
+        if reserve:
+            loss = loss.compose(self._loss_of(1.0, reserve**-0.5))
+        return bool(loss.get_delta_for_epsilon(share * self._epsilon) <= self._delta)
+
+    def _able(self, online: Collection[str], cost: float, least: int) -> list[str]:
+        able = [name for name in online if self._books.spent.get(name, 0) + cost <= self._whole * _SLACK]
+        if len(able) < least:
+            raise BudgetSpent
+        return able
+
+    def _plan_for_fleet(self, online: Collection[str], size: int, rounds: int) -> float:
+        """The least multiplier, to a part in a thousand, with which the rounds fit what is left."""
+
+        def fits(multiplier: float) -> bool:
+            return self._affords(self._loss_of(size / len(online), multiplier, rounds), self._reserve, 0.9999)
+
+        high = MAX_MULTIPLIER
+        if not fits(high):
+            raise BudgetSpent
+        while fits(low := high / 1.5):
+            high = low
+        while high > 1.001 * low:
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if fits(middle) else (middle, high)
+        return high
+
+    def _plan_for_each(self, online: Collection[str], size: int, rounds: int) -> float:
+        """Devices take turns, so each needs an equal part of the rounds."""
+        spent = sum(self._books.spent.get(name, 0) for name in online) / len(online)
+        cost = (self._whole - self._reserve - spent) / math.ceil(size * rounds / len(online))
+        if cost < MAX_MULTIPLIER**-2:
+            raise BudgetSpent
+        return cost**-0.5
+
+
+@functools.lru_cache(maxsize=4)
+def _gaussian_loss(rate: float, multiplier: float, resolution: float) -> pld.PrivacyLossDistribution:
+    return pld.from_gaussian_mechanism(
+        multiplier, sampling_prob=rate, value_discretization_interval=resolution
+    )
