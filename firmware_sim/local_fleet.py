@@ -17,6 +17,7 @@ from ..experiment import Summary, Task, TaskLike, load_task, prepare
 from ..foundation import FedlingError, did_you_mean
 from ..models.data import DataSource, Source, device_sources
 from ..protocol import Broker, MqttDriver
+from .attacks import Adversary
 from .demo_tasks import DEMOS, write_demo_task
 from .simulation import IN_MEMORY, check_data, virtual_devices
 
@@ -49,6 +50,10 @@ def run_locally(
 ) -> Summary:
     """As `simulate`, but over MQTT. Devices connect to `device_broker` where that is a proxy for `broker`."""
     task = load_task(task)
+    if task.topology.kind in ("vertical", "transfer"):
+        from .parties import run_parties_locally
+
+        return run_parties_locally(task, out, broker=broker, on_round=on_round)
     if not task.simulation.wire:
         raise FedlingError("wire = false leaves out the messages, so it cannot run through a broker.")
     sources = device_sources(task.data, task.training.seed)
@@ -75,7 +80,9 @@ def _device_processes(
 ) -> Iterator[None]:
     """Run the devices for the length of the block. If one of the processes fails, so does the block."""
     files = {name: source.path for name, source in sources.items() if isinstance(source, DataSource)}
-    agents = [] if task.simulation.is_modelled else list(files)[:AGENTS]
+    adversary = Adversary.of(task, sources)
+    honest = [name for name in files if not (adversary and name in adversary.names)]
+    agents = [] if task.simulation.is_modelled else honest[:AGENTS]
     virtual = [name for name in sources if name not in agents]
     swarms = min(os.cpu_count() or 1, MAX_SWARMS, len(virtual))
     failures: list[str] = []

@@ -4,6 +4,7 @@ It is a node that wraps a node, so it works alike in virtual time and in real ti
 """
 
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
@@ -20,6 +21,7 @@ from ..protocol import Identity
 from ..protocol.messages import OUT_OF_TIME
 from ..protocol.node import Action, Connected, Done, Event, Job, Paused, Publish, Received, Timer
 from ..protocol.traffic import publish_bytes
+from .attacks import Adversary
 from .daily_life import DailyLife
 from .links import LINKS, Link
 from .profiles import PROFILES, Profile, multiply_adds
@@ -40,9 +42,18 @@ def chosen(names: str | Sequence[str], known: Mapping[str, T], key: str) -> list
 
 class _MeteredWork(LocalWork):
     def __init__(
-        self, name: str, data: Source, shelf: Shelf, profile: Profile, task: Task, rng: random.Random
+        self,
+        name: str,
+        data: Source,
+        shelf: Shelf,
+        profile: Profile,
+        task: Task,
+        rng: random.Random,
+        adversary: Adversary | None,
     ) -> None:
-        super().__init__(name, data, shelf=shelf)
+        lying = functools.partial(adversary.do, perform=self.perform) if adversary else None
+        super().__init__(name, data, shelf=shelf, elsewhere=lying)
+        self._delay_s = adversary.delay_s(name) if adversary else 0.0
         self._profile, self._stragglers, self._rng, self.took_s = (
             profile,
             task.simulation.stragglers,
@@ -68,6 +79,7 @@ class _MeteredWork(LocalWork):
             )
         result = super().perform(work, dataclasses.replace(client, elapsed_s=lambda rows: rows * row_s))
         self.took_s = row_s * float(result.sums[1] if work.makes_update else result.examples)
+        self.took_s = max(self.took_s, self._delay_s * work.makes_update)
         return result
 
 
@@ -80,6 +92,7 @@ class ModelledDevice:
         task: Task,
         index: int,
         once: bool,
+        adversary: Adversary | None = None,
     ) -> None:
         """The device's `index` in the fleet picks its hardware and link from those listed, in turn."""
         settings, seed = task.simulation, task.training.seed
@@ -93,7 +106,13 @@ class ModelledDevice:
         self._life, self._work = (
             DailyLife(profile, settings.day_s, self._rng),
             _MeteredWork(
-                identity.name, data, shelf, profile, task, random.Random(f"{seed} work {identity.name}")
+                identity.name,
+                data,
+                shelf,
+                profile,
+                task,
+                random.Random(f"{seed} work {identity.name}"),
+                adversary,
             ),
         )
         self._boot: Callable[[], Device] = lambda: Device(self._work, identity, once=once, rng=self._rng)

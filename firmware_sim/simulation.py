@@ -1,5 +1,6 @@
 """A task on virtual devices in memory: the real coordinator, the real devices and the real bytes."""
 
+import dataclasses
 import os
 import random
 from collections.abc import Collection, Mapping
@@ -12,6 +13,7 @@ from ..foundation import FedlingError, digest
 from ..models.data import Source, device_sources
 from ..protocol import Broker, Identity, Keys, Node
 from ..protocol.topics import check_name
+from .attacks import Adversary
 from .crew import Crew, Elsewhere, crew
 from .direct import DirectFleet
 from .modelled_device import ModelledDevice
@@ -35,6 +37,10 @@ def simulate(
     Devices work on all `cores` by default, or on the Dask cluster of a `scheduler`. The result is the same.
     """
     task = load_task(task)
+    if task.topology.kind in ("vertical", "transfer"):
+        from .parties import simulate_parties
+
+        return simulate_parties(task, out, on_round=on_round, scheduler=scheduler)
     if scheduler and task.simulation.is_modelled:
         raise FedlingError("Modelled devices are timed in this process, so they cannot use a scheduler.")
     sources = device_sources(task.data, task.training.seed)
@@ -51,7 +57,7 @@ def simulate(
         if not task.simulation.wire:
 
             def drive(training: Training) -> None:
-                training.commit(DirectFleet(training, sources, workers).run())
+                training.commit(direct_fleet(training, sources, workers).run())
 
             return run_training(prepared, Path(out), drive, on_round, fingerprint)
         return lead(
@@ -65,8 +71,17 @@ def simulate(
         )
 
 
+def direct_fleet(training: Training, sources: Mapping[str, Source], workers: Crew) -> DirectFleet:
+    """With the task's attackers in it."""
+    if adversary := Adversary.of(training.task, sources):
+        workers = dataclasses.replace(workers, elsewhere=adversary.among(workers.elsewhere))
+    return DirectFleet(training, sources, workers)
+
+
 def check_data(prepared: Prepared, sources: Mapping[str, Source]) -> dict[str, str]:
     """Read every device's data, so that a bad file stops the run instead of being left out of it."""
+    if adversary := Adversary.of(prepared.task, sources):
+        adversary.check(prepared.export.bundle.signature)
     digests = []
     for name in sorted(sources):
         check_name(name)
@@ -85,14 +100,15 @@ def virtual_devices(
     elsewhere: Elsewhere | None = None,
 ) -> list[Node]:
     """All of the task's devices, or those with these `names`."""
-    shelf, devices = Shelf(), []
+    shelf, devices, adversary = Shelf(), [], Adversary.of(task, sources)
     for index, (name, source) in enumerate(sources.items()):
         if names is None or name in names:
             identity = Identity(name, Keys.generate(), broker)
-            if task.simulation.is_modelled:
-                devices.append(ModelledDevice(identity, source, shelf, task, index, once))
+            master = adversary if adversary and name in adversary.names else None
+            if task.simulation.is_modelled or (master and master.delay_s(name)):
+                devices.append(ModelledDevice(identity, source, shelf, task, index, once, master))
             else:
-                work = LocalWork(name, source, shelf=shelf, elsewhere=elsewhere)
+                work = LocalWork(name, source, shelf=shelf, elsewhere=master.do if master else elsewhere)
                 devices.append(Device(work, identity, once=once, rng=random.Random(name)))
     return devices
 

@@ -6,7 +6,8 @@ from msgspec import Meta
 
 from .table import Table
 
-CHOICES = {("simulation", "attack"): ["none"], ("simulation", "attackers"): [0.0]}
+_UNTARGETED = ["label_flip", "sign_flip", "scale", "noise", "collude", "inflate", "straggler", "garbage"]
+CHOICES = {("simulation", "attack"): ["none", *_UNTARGETED, "backdoor", "edge_case", "sybil"]}
 
 
 class SimulationSettings(Table, frozen=True, kw_only=True):
@@ -19,7 +20,16 @@ class SimulationSettings(Table, frozen=True, kw_only=True):
     speed_range: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
     wire: bool = True
     attack: str = "none"
-    attackers: float = 0.0
+    attackers: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    attack_strength: Annotated[float, Meta(gt=0, le=1e12)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.attack == "none" and (self.attackers or self.attack_strength):
+            raise ValueError('attackers need an attack, such as attack = "sign_flip"')
+        if self.attack != "none" and not self.attackers:
+            raise ValueError("attack needs attackers, their share of the devices, such as attackers = 0.3")
+        if self.attack_strength and self.attack in ("straggler", "garbage"):
+            raise ValueError(f"the {self.attack} attack has no attack_strength. Remove it")
 
     @property
     def is_modelled(self) -> bool:
