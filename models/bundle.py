@@ -51,6 +51,8 @@ class Bundle(msgspec.Struct, frozen=True, array_like=True):
     | metrics | sums | one tensor for each of `metric_names` |
     | predict | tensors, x, noise | the model's outputs |
     | constrain (if any tensor has a constraint) | trainable tensors | the same, constrained |
+    | forward (of an encoder) | tensors, x, noise | its outputs while training |
+    | backward (of a head) | as train | as train, with the gradient of x before the loss |
 
     A scalar goes in or out with the shape (1,), since the interpreter gives no view of a scalar.
     """
@@ -124,6 +126,10 @@ class Bundle(msgspec.Struct, frozen=True, array_like=True):
         if "constrain" in self.graphs:
             trainable = [tensor.shape for tensor in self.tensors if tensor.trainable]
             expected["constrain"] = (trainable, trainable)
+        if "forward" in self.graphs:
+            expected["forward"] = ([*held, *x, *noise.get("forward", ())], None)
+        if "backward" in self.graphs:
+            expected["backward"] = (expected["train"][0], [*held, *x, ()])
         for name, sides in expected.items():
             if (graph := self.graphs.get(name)) is None:
                 raise ValueError(f"it has no {name} graph")

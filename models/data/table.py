@@ -1,8 +1,8 @@
 """Reading .csv and .tsv files, a block of rows at a time."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice, repeat
+from collections.abc import Iterator, Sequence, Set
+from itertools import chain, compress, islice, repeat
 from math import prod
 from pathlib import Path
 
@@ -25,7 +25,14 @@ _Lines = Sequence[int]
 _Columns = Sequence[Sequence[str]]
 
 
-def read_table(path: Path, schema: Schema, signature: Signature, *, growing: bool = False) -> Rows | None:
+def read_table(
+    path: Path,
+    schema: Schema,
+    signature: Signature,
+    *,
+    growing: bool = False,
+    only_lines: Set[int] | None = None,
+) -> Rows | None:
     """None for a file that has no rows yet."""
     if len(schema.features) != len(signature.inputs):
         fix = "List them as `features` in [data], or give the task a `test` table that has them."
@@ -48,7 +55,9 @@ def read_table(path: Path, schema: Schema, signature: Signature, *, growing: boo
         extras["user"] = [schema.user], str
     if schema.group:
         extras["group"] = [schema.group], str
-    fields = read_columns(header, [*wanted, *extras.values()], schema.decimal, growing=growing)
+    fields = read_columns(
+        header, [*wanted, *extras.values()], schema.decimal, growing=growing, only_lines=only_lines
+    )
     if not fields:
         return None
     inputs, outputs = len(signature.inputs), len(wanted)
@@ -71,7 +80,12 @@ def label_columns(path: Path, label: tuple[str, ...], signature: Signature) -> l
 
 
 def read_columns(
-    header: Header, wanted: Sequence[Wanted], decimal: str | None = None, *, growing: bool = False
+    header: Header,
+    wanted: Sequence[Wanted],
+    decimal: str | None = None,
+    *,
+    growing: bool = False,
+    only_lines: Set[int] | None = None,
 ) -> list[Field]:
     """A field for each of `wanted`, or none at all when the table has no rows."""
     positions = [[header.position(name) for name in names] for names, _ in wanted]
@@ -80,7 +94,8 @@ def read_columns(
     parts: list[list[np.ndarray]] = [[] for _ in wanted]
     line_parts: list[np.ndarray] = []
     rows = 0
-    for lines, columns in _blocks(header, growing):
+    blocks = _blocks(header, growing)
+    for lines, columns in blocks if only_lines is None else _only(blocks, only_lines):
         rows += len(lines)
         check_values(header.path, rows * len(numeric))
         line_parts.append(np.array(lines, np.int32))
@@ -115,6 +130,12 @@ def _blocks(header: Header, growing: bool) -> Iterator[tuple[_Lines, _Columns]]:
         *above, bottom = (name_key(cell).rstrip(":") for cell in last[1][0])
         if bottom in _SUMMARIES and bottom not in above:
             raise fault(header.path, "the last row sums up the others", "Delete it.", at=f"row {last[0][-1]}")
+
+
+def _only(blocks: Iterator[tuple[_Lines, _Columns]], kept: Set[int]) -> Iterator[tuple[_Lines, _Columns]]:
+    for lines, columns in blocks:
+        if any(flags := [line in kept for line in lines]):
+            yield list(compress(lines, flags)), [list(compress(column, flags)) for column in columns]
 
 
 def _plain_block(header: Header, block: list[str], line: int) -> tuple[_Lines, _Columns, int] | None:

@@ -6,7 +6,7 @@ against Keras (`exporter`). Importing this package does not import TensorFlow.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,19 @@ import numpy as np
 from ..bundle import Export
 from ..examples import Examples
 from .cache import cache_path, recall, remember
-from .source import ModelSource, build_model
+from .source import PLAIN_ENCODER, ModelSource, Part, build_model
 from .startup import quiet_tensorflow
 
-__all__ = ["ModelSource", "export_model", "export_source", "final_files", "load_model", "tflite_metrics"]
+__all__ = [
+    "PLAIN_ENCODER",
+    "ModelSource",
+    "export_model",
+    "export_source",
+    "final_files",
+    "joined_files",
+    "load_model",
+    "tflite_metrics",
+]
 
 Scaling = Sequence[tuple[np.ndarray, np.ndarray] | None]
 
@@ -30,13 +39,13 @@ def load_model(source: ModelSource) -> Any:
 
 
 def export_model(
-    model: Any, batch_size: int, input_shapes: Sequence[tuple[int, ...]] | None = None
+    model: Any, batch_size: int, input_shapes: Sequence[tuple[int, ...]] | None = None, part: Part = "whole"
 ) -> Export:
     """Export a compiled keras.Model and check the result against it. Its optimizer is ignored."""
     with quiet_tensorflow():
         from .exporter import build_export
 
-        return build_export(model, batch_size, input_shapes)
+        return build_export(model, batch_size, input_shapes, part)
 
 
 def export_source(source: ModelSource, batch_size: int, *, cache: Path | None = None) -> Export:
@@ -47,7 +56,7 @@ def export_source(source: ModelSource, batch_size: int, *, cache: Path | None = 
     path = cache_path(source, batch_size, cache)
     if path and (cached := recall(path)):
         return cached
-    export = export_model(load_model(source), batch_size, source.input_shapes)
+    export = export_model(load_model(source), batch_size, source.input_shapes, source.part)
     if source.kind == "zoo":
         export = dataclasses.replace(
             export, fresh=tuple(tensor.trainable for tensor in export.bundle.tensors)
@@ -73,6 +82,19 @@ def final_files(
         from .finished import finish
 
         return finish(build_model(source), source.input_shapes, weights, scaling, calibration)
+
+
+def joined_files(
+    encoders: Mapping[str, tuple[ModelSource, np.ndarray]],
+    head: tuple[ModelSource, np.ndarray],
+    scaling: Scaling,
+) -> dict[str, bytes]:
+    """As `final_files`, for encoders and their head as one model, with an input for each encoder."""
+    with quiet_tensorflow():
+        from .finished import finish
+        from .split import joined
+
+        return finish(joined(encoders, head), None, None, scaling, None)
 
 
 def tflite_metrics(source: ModelSource, tflite: bytes, examples: Examples) -> dict[str, float]:

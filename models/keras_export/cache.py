@@ -31,7 +31,7 @@ def cache_path(source: ModelSource, batch_size: int, folder: Path | None) -> Pat
     except OSError:
         return None
     name = source.source if source.kind == "zoo" else ""
-    settings = (name, source.size, source.input_shapes, source.outputs, source.seed, batch_size)
+    settings = (name, source.size, source.input_shapes, source.outputs, source.seed, source.part, batch_size)
     digest.update(
         repr((settings, [*map(_version, ("keras", "tensorflow", "tensorflow-cpu", "numpy"))])).encode()
     )

@@ -10,11 +10,20 @@ import tensorflow as tf
 from ...foundation import FedlingError, Refusal
 from ..bundle import Bundle, Export
 from ..examples import Examples
-from ..trainer import Trainer
+from ..split_trainer import SplitTrainer
 from .interface import Interface, describe, made_up
-from .reference import RecordedNoise, keras_gradients, keras_outputs, keras_sums, recording_noise, restoring
+from .reference import (
+    RecordedNoise,
+    keras_gradients,
+    keras_input_gradient,
+    keras_outputs,
+    keras_sums,
+    recording_noise,
+    restoring,
+)
 from .refusals import keras_errors, refusal, refuse_unsupported
-from .tracing import Tracer
+from .source import Part
+from .tracing import Tracer, call_for_training
 
 # Rounding can tip a ReLU or a maximum the other way, which changes a gradient by more than rounding. A
 # real difference shows on every batch, so a check fails only when this many batches in a row disagree.
@@ -22,13 +31,15 @@ _ATTEMPTS = 3
 _TOLERANCE = 1e-3  # of a tensor's largest entry
 
 
-def build_export(model: Any, batch_size: int, input_shapes: Sequence[tuple[int, ...]] | None) -> Export:
+def build_export(
+    model: Any, batch_size: int, input_shapes: Sequence[tuple[int, ...]] | None, part: Part = "whole"
+) -> Export:
     if batch_size < 1:
         raise FedlingError(f"The batch size must be at least 1, not {batch_size}.")
     interface = prepared(model, input_shapes)
     with restoring(model):
         tracer = Tracer(model, interface)
-        bundle = tracer.bundle(batch_size)
+        bundle = tracer.bundle(batch_size, part)
         weights = flat_weights(tracer.held)
         try:
             _Check(model, interface, tracer.held, Bundle.from_bytes(bundle.to_bytes())).run()
@@ -91,7 +102,7 @@ class _Check:
 
     def __init__(self, model: Any, interface: Interface, held: list[Any], bundle: Bundle) -> None:
         self._model, self._interface, self._held, self._bundle = model, interface, held, bundle
-        self._trainer, self._rng = Trainer(bundle), np.random.default_rng(0)
+        self._trainer, self._rng = SplitTrainer(bundle), np.random.default_rng(0)
         # Zero biases and unit gains would hide some mistakes, so the weights are moved off them.
         for variable in model.trainable_variables:
             value = variable.numpy()
@@ -100,7 +111,10 @@ class _Check:
 
     def run(self) -> None:
         full = self._bundle.batch_size
-        for check, rows in ((self._training, full), (self._training, 1), (self._inference, min(full, 8))):
+        checks = [(self._training, full), (self._training, 1), (self._inference, min(full, 8))]
+        of_parts = {"forward": self._forward, "backward": self._backward}
+        checks += [(check, full) for graph, check in of_parts.items() if graph in self._bundle.graphs]
+        for check, rows in checks:
             problem = None
             for _ in range(_ATTEMPTS):
                 with (
@@ -143,6 +157,20 @@ class _Check:
         for variable, ours in zip(self._held, self._bundle.split(stepped), strict=True):
             if np.isfinite(gradient).all() and not agrees(ours, variable.numpy()):
                 return self._differs(variable.path, "state after a step", len(batch))
+        return None
+
+    def _forward(self, batch: Examples) -> FedlingError | None:
+        with recording_noise() as noise:
+            expected = call_for_training(self._model, self._interface.pack_x(batch.x))
+        if not agrees(self._trainer.forward(self._weights, batch.x[0], noise), expected):
+            return self._differs(self._model.name, "outputs while training", len(batch))
+        return None
+
+    def _backward(self, batch: Examples) -> FedlingError | None:
+        with recording_noise() as noise:
+            expected = keras_input_gradient(self._model, self._interface, batch)
+        if not agrees(self._trainer.backward(self._weights, batch, noise).input_gradient, expected):
+            return self._differs(self._model.name, "gradient of its input", len(batch))
         return None
 
     def _inference(self, batch: Examples) -> FedlingError | None:

@@ -30,13 +30,14 @@ _MEASURED_AT_ONCE = 256
 def finish(
     model: Any,
     input_shapes: Shapes,
-    weights: np.ndarray,
+    weights: np.ndarray | None,
     scaling: Scaling | None,
     calibration: Examples | None,
 ) -> dict[str, bytes]:
     interface = prepared(model, input_shapes)
     tracer = Tracer(model, interface)
-    _assign(tracer.held_variables(), weights)
+    if weights is not None:
+        assign(tracer.held_variables(), weights)
     inputs = interface.signature.inputs
     scaling = scaling or [None] * len(inputs)
 
@@ -62,7 +63,7 @@ def finish(
         return {"model.keras": path.read_bytes(), "model.tflite": tflite, "model.int8.tflite": int8}
 
 
-def _assign(variables: Sequence[Any], weights: np.ndarray) -> None:
+def assign(variables: Sequence[Any], weights: np.ndarray) -> None:
     ends = np.cumsum([int(np.prod(variable.shape)) for variable in variables])
     if ends[-1] != len(weights):
         raise FedlingError(
@@ -114,10 +115,14 @@ def _with_scaling(model: Any, interface: Interface, scaling: Scaling) -> Any:
         ]
         outputs = keras.tree.pack_sequence_as(outputs, named)
     whole = keras.Model(keras.tree.pack_sequence_as(interface.input_dtypes, inputs), outputs)
+    compile_like(whole, model)
+    return whole
+
+
+def compile_like(whole: Any, model: Any) -> None:
     settings = model._compile_config.config
     optimizer = model.optimizer and type(model.optimizer).from_config(model.optimizer.get_config())
     whole.compile(**settings | {"optimizer": optimizer})
-    return whole
 
 
 def measure(model: Any, input_shapes: Shapes, tflite: bytes, examples: Examples) -> dict[str, float]:

@@ -67,6 +67,15 @@ def keras_gradients(model: Any, interface: Interface, batch: Examples) -> tuple[
     return [tf.convert_to_tensor(gradient).numpy() for gradient in found], float(loss)
 
 
+def keras_input_gradient(model: Any, interface: Interface, batch: Examples) -> np.ndarray:
+    x, y, weight = interface.pack(batch)
+    (only,) = keras.tree.flatten(x)
+    with tf.GradientTape() as tape:
+        tape.watch(only)
+        loss = training_loss(model, x, y, weight)
+    return np.asarray(tape.gradient(loss, only, unconnected_gradients=tf.UnconnectedGradients.ZERO))
+
+
 def keras_sums(model: Any, interface: Interface, *batches: Examples) -> tuple[np.ndarray, dict[str, float]]:
     """The state and the values of the metrics after these batches."""
     model.reset_metrics()

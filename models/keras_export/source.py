@@ -13,6 +13,10 @@ from ...foundation.user_code import importing_beside, run_user_file, user_functi
 from ..zoo import ZOO
 from .refusals import keras_errors
 
+# Between parties, each one's encoder feeds a head.
+Part = Literal["whole", "encoder", "head"]
+PLAIN_ENCODER = ""  # the source of an encoder that the task leaves to Fedling
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -22,10 +26,11 @@ class ModelSource:
     outputs: int | None = None  # of a zoo model: classes, values or tokens
     seed: int = 0
     custom_objects: str | None = None  # a .py file that defines a .keras file's custom layers
+    part: Part = "whole"
 
     @property
     def kind(self) -> Literal["zoo", "file", "function"]:
-        if self.source in ZOO:
+        if self.source in ZOO or (self.source, self.part) == (PLAIN_ENCODER, "encoder"):
             return "zoo"
         if self.source.endswith(".keras"):
             return "file"
@@ -49,7 +54,14 @@ def build_model(source: ModelSource) -> Any:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     keras.utils.set_random_seed(source.seed % 2**32)
     try:
-        model = _build(source)
+        if source.part == "whole":
+            model = _build(source)
+        else:
+            from .split import as_part, plain_encoder
+
+            model = as_part(
+                plain_encoder(source) if source.source == PLAIN_ENCODER else _build(source), source
+            )
         if not model.built:  # its weights are drawn now, under the seed
             from .interface import describe
 

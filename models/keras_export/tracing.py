@@ -18,6 +18,7 @@ from .graph_builder import Constants
 from .interface import Interface
 from .lowering import to_graph
 from .refusals import keras_errors, refusal
+from .source import Part
 from .tf_graph import Obstacle, Translator
 
 
@@ -47,8 +48,12 @@ class Tracer:
         self._before: dict[int, Any] = {}  # each variable's value as the present trace began
         self.held: list[Any] = list(model.trainable_variables)  # the variables in the weight vector
 
-    def bundle(self, batch_size: int) -> Bundle:
-        self._train()
+    def bundle(self, batch_size: int, part: Part = "whole") -> Bundle:
+        self._train("train")
+        if part == "head":
+            self._train("backward")
+        if part == "encoder":
+            self._forward()
         self._evaluate()
         names = self._metrics()
         self._predict()
@@ -176,22 +181,28 @@ class Tracer:
             self._trace(self._training_step, self._data())
         return self.held
 
-    def _train(self) -> None:
+    def _train(self, name: str) -> None:
         trainable = self._model.trainable_variables
         data, scale = self._data(), placeholder(())
+        x = [placeholder(data[0].shape, learns=True)] if name == "backward" else []
+        data[: len(x)] = x
         held, (*state, loss), noise = self._translate(
             self._trace(self._training_step, data), data, learning=True
         )
         if loss.size != 1:
             raise FedlingError("The model's loss is not one number. Give it a reduction other than None.")
         loss = reshape(loss, ())
-        self._add(
-            "train",
-            held + data,
-            [*gradients(loss, scale, held[: len(trainable)]), *state, loss],
-            noise,
-            scale,
-        )
+        found = gradients(loss, scale, [*held[: len(trainable)], *x])
+        found[len(trainable) : len(trainable)] = state
+        self._add(name, held + data, [*found, loss], noise, scale)
+
+    def _forward(self) -> None:
+        def step(_: Any, data: list[Any]) -> list[Any]:
+            return [tf.cast(call_for_training(self._model, self._interface.pack_x(data)), tf.float32)]
+
+        x = self._data(targets=False)
+        held, outputs, noise = self._translate(self._trace(step, x), x)
+        self._add("forward", held + x, outputs, noise)
 
     def _evaluate(self) -> None:
         # Keras weighs each output's own loss by a number of rows that is unknown while it traces.

@@ -1,0 +1,70 @@
+"""What a party keeps between rounds. None of it leaves the party."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..federated.server_optimizers import Adam
+from ..foundation import FedlingError, StoredFormat
+from ..models.data import Scaling
+from ..models.split_trainer import Backward, SplitTrainer
+from ..protocol import Traffic
+from .coding import check_converges
+
+
+class Part(msgspec.Struct, frozen=True):
+    """An encoder's or a head's weights, with Adam's moments."""
+
+    weights: np.ndarray
+    moments: dict[str, Any] = {}
+
+    def stepped(self, trainer: SplitTrainer, found: Backward, rate: float) -> "Part":
+        check_converges(found.gradient)
+        moments, change = Adam(rate).step(self.moments, -found.gradient)
+        weights = np.concatenate([self.weights[: len(change)] + change, found.state], dtype=np.float32)
+        return Part(trainer.constrained(weights), moments)
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    round: int = 0
+    encoder: Part | None = None  # None at a host that has only labels
+    head: Part | None = None
+    decoy: Part | None = None  # vertical: the head that learns the noisy labels and gives the gradients
+    anchors: np.ndarray | None = None  # transfer: the shared people's mean embeddings
+    train_loss: float | None = None
+    metrics: dict[str, float | None] = {}
+    bytes: Traffic = msgspec.field(default_factory=Traffic)
+    elapsed_s: float = 0.0
+
+
+class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    run: bytes
+    secret: bytes
+    fingerprint: dict[str, str]
+    scaling: Scaling
+    classes: tuple[str, ...]
+    shared: np.ndarray  # this party's row of each person whom all hold, in their common order
+    training: int
+    # The host commits a round after the others have, so they also keep the one before.
+    rounds: tuple[Progress, ...]
+
+    @property
+    def round(self) -> int:
+        return self.rounds[-1].round
+
+    def write(self, folder: Path) -> None:
+        _FILE.write(folder / "checkpoint", self, private=True)
+
+
+_FILE = StoredFormat("party checkpoint", 1, Checkpoint)
+
+
+def read_checkpoint(folder: Path) -> Checkpoint | None:
+    if (folder / "checkpoint").exists():
+        return _FILE.read(folder / "checkpoint")
+    for name in ("model.keras", "model.tflite", "encoder.tflite", "predictions.csv"):
+        if (folder / name).exists():
+            raise FedlingError(f"A run in {folder} would overwrite its {name}. Choose another folder.")
+    return None

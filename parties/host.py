@@ -1,0 +1,198 @@
+"""The host as a state machine: it turns each step of its plan into an exchange that every party answers."""
+
+import logging
+import math
+import os
+from collections.abc import Callable
+
+from ..coordinator.roster import Revoked
+from ..coordinator.switchboard import Heard, Switchboard
+from ..experiment import RoundRecord
+from ..foundation import FedlingError, Refusal, pack, unpack
+from ..protocol import Identity, Traffic, frames
+from ..protocol.exchange import Exchange
+from ..protocol.keys import seal
+from ..protocol.messages import Decline, Invite, Message, Nudge, Reply, Standing, Status
+from ..protocol.node import Action, Connected, Disconnected, Done, Event, Job, Received, Timer
+from ..protocol.refusal_log import printable
+from .checkpoint import read_checkpoint
+from .party import Party
+from .plan import Meter, run_plan
+from .requests import ANSWERS, Answer, Ask, Numbered, Plan, answer_of, seal_context
+
+log = logging.getLogger(__name__)
+
+QUIET_WAIT_S = 3.0
+# So that a party whose messages are lost is asked again soon, however long it has been at work.
+REOPEN_S = 600.0
+
+
+class Host:
+    def __init__(
+        self,
+        party: Party,
+        identity: Identity,
+        revoked: Revoked = frozenset,
+        on_round: Callable[[RoundRecord], None] | None = None,
+    ) -> None:
+        kept = read_checkpoint(party.folder.path)
+        last = kept.rounds[-1] if kept else None
+        self._party, self._on_round, self._run = party, on_round, kept.run if kept else os.urandom(8)
+        self._meter = Meter(last.bytes, last.elapsed_s) if last else Meter(Traffic(), 0.0)
+        self._board = Switchboard(identity, revoked, self._run, self._meter.traffic, len(party.others))
+        self._plan: Plan[None] | None = None
+        self._attempt, self._requests_made, self._exchanges, self._pieces = b"", 0, 0, 0
+        self._unanswered: dict[str, bytes] = {}  # each party's request
+        self._sealed: dict[str, bytes] = {}
+        self._answers: dict[str, Answer | None] = {}
+        self._exchange: Exchange | None = None
+        self._began_s: float | None = None
+        self._say_waiting_at_s = math.inf
+        self._started = False
+        self._jobs: list[Action] = []
+        self.address = self._board.address
+        self.finished = False
+
+    @property
+    def wake_at_s(self) -> float:
+        return min(
+            self._board.wake_at_s, self._exchange.wake_at_s if self._exchange else self._say_waiting_at_s
+        )
+
+    def stop(self) -> None:
+        """A step in hand is left to finish."""
+
+    def handle(self, event: Event, now_s: float) -> list[Action]:
+        board = self._board
+        match event:
+            case Connected():
+                board.announce(now_s)
+                if not self._started:
+                    self._started = True
+                    self._advance(now_s)
+            case Disconnected():
+                board.announcer.disconnected()
+            case Received():
+                if (heard := board.receive(event, self._wanted, now_s)) and self._exchange:
+                    self._hear(heard, self._exchange, now_s)
+            case Timer():
+                self._tick(now_s)
+            case Done(None):
+                board.announce(now_s, finished=True)
+                self.finished = True
+            case Done(requests):
+                self._unanswered, self._say_waiting_at_s = requests, now_s + QUIET_WAIT_S
+        if self._exchange and now_s >= self._exchange.closes_at_s:
+            self._exchange, self._say_waiting_at_s = None, now_s + QUIET_WAIT_S
+            if not self._unanswered:
+                self._advance(now_s)
+        if self._unanswered and not self._exchange:
+            self._open(now_s)
+        jobs, self._jobs = self._jobs, []
+        return [*board.take_outbox(), *jobs]
+
+    def _advance(self, now_s: float) -> None:
+        if self._began_s is not None:
+            self._meter.elapsed_s = now_s - self._began_s
+        answers, self._answers, self._say_waiting_at_s = self._answers, {}, math.inf
+        self._jobs.append(Job(lambda: self._next_requests(answers)))
+
+    def _next_requests(self, answers: dict[str, Answer | None]) -> dict[str, bytes] | None:
+        """The plan's next step, or None at its end."""
+        given = {name: answer for name, answer in answers.items() if answer is not None}
+        if restarted := sorted(answers.keys() - given.keys()):
+            log.warning(
+                "%s started anew. Going back to the last finished round.", ", ".join(map(repr, restarted))
+            )
+        ask: Ask
+        if restarted or self._plan is None:
+            self._plan = run_plan(self._party, self._run, self._meter, self._on_round)
+            self._attempt, self._requests_made, ask = os.urandom(8), 0, next(self._plan)
+        else:
+            try:
+                ask = self._plan.send(given)
+            except StopIteration:
+                return None
+        self._requests_made, self._pieces = self._requests_made + 1, ask.pieces
+        return {
+            name: pack(Numbered(self._attempt, self._requests_made, r)) for name, r in ask.requests.items()
+        }
+
+    def _open(self, now_s: float) -> None:
+        """A party that was asked before gives its answer again, so a step may take several exchanges."""
+        roster = self._board.roster
+        if revoked := sorted(self._unanswered.keys() & roster.revoked()):
+            raise FedlingError(f"{revoked[0]!r} is revoked, and the run needs it. Finished rounds are kept.")
+        if missing := sorted(self._unanswered.keys() - roster.online):
+            if now_s >= self._say_waiting_at_s:
+                log.info("Waiting for %s.", ", ".join(map(repr, missing)))
+                self._say_waiting_at_s = math.inf
+            return
+        if self._began_s is None:
+            self._began_s = now_s - self._meter.elapsed_s
+        self._exchanges, self._sealed = self._exchanges + 1, {}
+        self._exchange = Exchange(self._exchanges, list(self._unanswered), now_s, REOPEN_S)
+        for name in self._exchange.invited:
+            self._invite(name, self._exchange, now_s)
+
+    def _invite(self, name: str, exchange: Exchange, now_s: float) -> None:
+        board = self._board
+        if not exchange.invite(name, now_s):
+            return
+        # Sealing is random, and chunks that are already there must stay valid.
+        if name not in self._sealed:
+            context = seal_context(board.topics.down(name), self._run, exchange.number)
+            try:
+                self._sealed[name] = seal(
+                    self._unanswered[name], board.roster.members[name].sealing_key, context
+                )
+            except Refusal:
+                raise FedlingError(
+                    f"{name!r} is a device, not a party. Start it with `fedling peer`."
+                ) from None
+        board.send(name, Invite(exchange.number, 0, b"", b"", 0, b""), [self._sealed[name]])
+
+    def _tick(self, now_s: float) -> None:
+        board, exchange = self._board, self._exchange
+        board.tick(now_s)
+        for name in exchange.due_nudges(now_s) if exchange else ():
+            assert exchange
+            if not board.transfers.receiving(name):
+                board.send(name, Nudge(exchange.number))
+            exchange.nudged(name, now_s)
+
+    def _wanted(self, name: str, message: Message) -> int | None:
+        exchange = self._exchange
+        is_awaited = exchange and name in exchange.awaited and message == Reply(exchange.number)
+        return frames.MAX_MESSAGE_BYTES if is_awaited else None
+
+    def _hear(self, heard: Heard, exchange: Exchange, now_s: float) -> None:
+        name, board = heard.name, self._board
+        if name not in exchange.awaited:
+            return
+        exchange.heard(name)
+        match heard.message:
+            case frames.Gone():
+                exchange.left(name, now_s)
+            case Status(standing=Standing(exchange=exchange.number, answered=answered)):
+                if answered and not board.transfers.receiving(name):
+                    board.send(name, Nudge(exchange.number, repeat=True))
+            case Status() as status if status.asked or heard.reconnected:
+                board.transfers.stop_receiving(name, now_s)
+                self._invite(name, exchange, now_s)
+            case Decline(exchange.number, reason):
+                raise FedlingError(f"{name!r} cannot go on. {printable(reason)}")
+            case Reply(exchange.number):
+                self._answers[name] = self._unsealed(heard, exchange.number)
+                del self._unanswered[name]
+                board.transfers.stop_offering(name)
+                exchange.answer(name)
+
+    def _unsealed(self, heard: Heard, exchange: int) -> Answer | None:
+        board = self._board
+        context = frames.seal_context(board.topics.up(heard.name), board.epoch, exchange)
+        with answer_of(heard.name):
+            answer = unpack(ANSWERS, board.identity.keys.unseal(b"".join(heard.parts), context))
+            if answer is not None and len(answer) != self._pieces:
+                raise Refusal(f"it has {len(answer)} pieces, not {self._pieces}")
+        return answer

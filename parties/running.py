@@ -1,0 +1,83 @@
+"""One party as a process."""
+
+import math
+import os
+from pathlib import Path
+
+from ..coordinator import Fleet, OnRound
+from ..coordinator.roster import Revoked
+from ..experiment import Summary, Task, TaskLike, load_task
+from ..experiment.settings.parties import KINDS
+from ..foundation import FedlingError, locked
+from ..protocol import Broker, Identity, Keys, MqttDriver
+from ..protocol.identity import COORDINATOR, issue_card
+from .host import Host
+from .member import member_node
+from .party import Party
+from .results import finish
+
+FIRST_CONNECTION_S = 5.0
+PathLike = str | os.PathLike[str]
+
+
+def run_party(
+    task: TaskLike,
+    out: PathLike,
+    *,
+    name: str | None = None,
+    data: PathLike | None = None,
+    identity: PathLike | None = None,
+    fleet: PathLike | None = None,
+    broker: str | None = None,
+    wait: bool = False,
+    on_round: OnRound | None = None,
+) -> Summary:
+    """Be one party to a vertical or transfer task, until its run ends. With the same folder it resumes.
+
+    The enrolled host gives its `fleet` folder and every other party its `identity` file. On loopback, each
+    gives a `broker` and its `name`. `data` replaces the party's file in the task.
+    """
+    task, folder = load_task(task), Path(out)
+    if task.topology.kind not in KINDS:
+        raise FedlingError('A party needs a task with [topology] kind = "vertical" or "transfer".')
+    if sum(map(bool, (identity, fleet, broker))) != 1 or (broker and not name):
+        raise FedlingError(
+            "Give the host its fleet's folder and another party its identity file or, on loopback, "
+            "give each a broker and a name."
+        )
+    own, who, revoked = _enrolled(task, identity, fleet) if not broker else (name, None, frozenset)
+    if name not in (None, own):
+        raise FedlingError(f"{identity or fleet} belongs to {own!r}, not to {name!r}. Leave the name out.")
+    assert own
+    task.parties.table(own)
+    address = who.broker if who else Broker.on_loopback(broker or "")
+    with locked(folder, "party"):
+        party = Party(task, own, folder, Path(data) if data else None)
+        who = who or unenrolled(party, address)
+        node = Host(party, who, revoked, on_round) if party.is_host else member_node(party, who, on_round)
+        MqttDriver(address, [node], patience_s=math.inf if wait else FIRST_CONNECTION_S).run()
+        return finish(party)
+
+
+def unenrolled(party: Party, broker: Broker) -> Identity:
+    """Its card is signed by itself, and only carries the key that requests are sealed for."""
+    keys = Keys.kept_in(party.folder.path / "party.key")
+    if party.is_host:
+        return Identity(COORDINATOR, keys, broker)
+    return Identity(party.name, keys, broker, card=issue_card(keys, party.name, keys))
+
+
+def _enrolled(
+    task: Task, identity: PathLike | None, fleet: PathLike | None
+) -> tuple[str | None, Identity, Revoked]:
+    if fleet:
+        opened = Fleet.open(fleet)
+        revoked = opened.revocations()
+        revoked()  # a damaged list stops the run here
+        return task.parties.host, opened.identity(COORDINATOR), revoked
+    who = Identity.load(identity or "")
+    if who.name == task.parties.host:
+        raise FedlingError(
+            f"{who.name!r} is the host, so give it the fleet's folder instead of an identity file."
+        )
+    return who.name, who, frozenset

@@ -1,0 +1,163 @@
+"""Split learning (Vepakomma et al. 2018): each party encodes its columns, and the host's head joins them."""
+
+import numpy as np
+
+from ..foundation import Refusal, digest
+from ..models.examples import Examples
+from .checkpoint import Checkpoint, Progress
+from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding, check_converges
+from .party import Party
+from .requests import Answer, Ask, Encode, Plan, Request, Step, answer_of
+
+_VALUES_AT_ONCE = 2**18  # of one party's activations outside training
+
+
+def batches(party: Party, kept: Checkpoint, round: int) -> list[np.ndarray]:
+    """Places among the shared people. Every party draws the same, so that they need not be sent."""
+    training = party.task.training
+    order = np.random.default_rng((training.seed, round)).permutation(kept.training).astype("<i4")
+    return np.array_split(order, -(-kept.training // training.batch_size))
+
+
+class Encoding:
+    """One party's encoder, from one round's start to its end."""
+
+    def __init__(self, party: Party, kept: Checkpoint, progress: Progress) -> None:
+        assert party.encoder
+        self._party, self._kept, self._progress, self._trainer = party, kept, progress, party.encoder.trainer
+        self._round = progress.round + 1
+        self._batches = batches(party, kept, self._round)
+        self._awaiting: int | None = None  # the batch whose gradient is to come
+
+    def forward(self, batch: int) -> np.ndarray:
+        assert self._progress.encoder
+        self._awaiting = batch
+        return self._trainer.forward(self._progress.encoder.weights, self._x(batch), self._dropout(batch))
+
+    def descend(self, gradient: np.ndarray, rate: float) -> None:
+        batch, self._awaiting, encoder = self._awaiting, None, self._progress.encoder
+        assert encoder and batch is not None
+        found = self._trainer.backward(
+            encoder.weights, Examples((self._x(batch),), (gradient,)), self._dropout(batch)
+        )
+        self._progress.encoder = encoder.stepped(self._trainer, found, rate)
+
+    def answer(self, step: Step) -> Answer:
+        task = self._party.task
+        if (step.gradient is None) != (self._awaiting is None) or (step.batch or 0) >= len(self._batches):
+            raise Refusal("its step is out of order")
+        if step.gradient is not None and self._awaiting is not None:
+            shape = len(self._batches[self._awaiting]), task.parties.width
+            self.descend(Coding(task.compression, GRADIENT_STEP).decode(step.gradient, *shape), step.rate)
+        if step.batch is None:
+            return ()
+        if step.rows != digest(self._batches[step.batch]):
+            raise Refusal("it shuffles the rows another way. Install the same numpy at every party")
+        rng = self._party.rng("rounding", self._round, step.batch)
+        return (Coding(task.compression, ACTIVATION_STEP).encode(self.forward(step.batch), rng),)
+
+    def _x(self, batch: int) -> np.ndarray:
+        return self._party.x[self._kept.shared[self._batches[batch]]]
+
+    def _dropout(self, batch: int) -> np.random.Generator:
+        return self._party.rng("dropout", self._round, batch)
+
+
+def embed(party: Party, progress: Progress, x: np.ndarray) -> np.ndarray:
+    assert party.encoder and progress.encoder
+    return party.encoder.trainer.predict(progress.encoder.weights, (x,))[0]
+
+
+def noisy_labels(party: Party) -> np.ndarray:
+    """Randomized response (Warner 1965): a share of the labels is replaced by a uniform draw of a class.
+
+    Values have no classes, so they are replaced by another person's.
+    """
+    assert party.head
+    people, target = party.people, party.head.export.bundle.signature.targets[0]
+    replaced = party.lots("replaced", people.keys) < party.task.parties.label_noise
+    lots = np.column_stack([party.lots(f"label {n}", people.keys) for n in range(people.y[0].size)])
+    match target.kind:
+        case "class_id":
+            drawn = np.floor(lots * target.classes)
+        case "binary":
+            drawn = lots < 0.5
+        case "one_hot":
+            drawn = lots == lots.max(axis=1, keepdims=True)
+        case "value":
+            known = people.y[people.labelled]
+            drawn = known[(lots[:, 0] * len(known)).astype(int)]
+    y = people.y.copy()
+    y[replaced] = drawn.reshape(y.shape)[replaced]
+    return y
+
+
+def train_round(
+    party: Party, kept: Checkpoint, progress: Progress, rate: float, noisy: np.ndarray
+) -> Plan[None]:
+    """One pass over the shared people, then a score on those held out.
+
+    With label noise, all gradients come from a decoy head that sees only the `noisy` labels. The head that
+    predicts learns the true ones from the same activations, and nothing that is sent depends on it.
+    """
+    assert party.head
+    task, trainer, round = party.task, party.head.trainer, progress.round + 1
+    up, down = Coding(task.compression, ACTIVATION_STEP), Coding(task.compression, GRADIENT_STEP)
+    own = party.encoder and Encoding(party, kept, progress)
+    gradients: dict[str, bytes] = {}
+    loss_sum = 0.0
+    for batch, places in enumerate(batches(party, kept, round)):
+        steps = {name: Step(gradients.get(name), rate, batch, digest(places)) for name in party.others}
+        found = _decoded(party, (yield Ask(steps, pieces=1)), up, len(places))
+        found |= {party.name: own.forward(batch)} if own else {}
+        names, joined = _joined(party, found)
+        rows, rng = kept.shared[places], party.rng("head", round, batch)
+        assert progress.head
+        true = told = trainer.backward(progress.head.weights, party.people.examples(rows, joined), rng)
+        progress.head = progress.head.stepped(trainer, true, rate)
+        if progress.decoy:
+            told = trainer.backward(progress.decoy.weights, Examples((joined,), (noisy[rows],)), rng)
+            progress.decoy = progress.decoy.stepped(trainer, told, rate)
+        assert told.input_gradient is not None
+        by_party = dict(zip(names, np.hsplit(told.input_gradient * len(rows), len(names)), strict=True))
+        if own:
+            own.descend(by_party[party.name], rate)
+        gradients = {name: down.encode(by_party[name], rng) for name in party.others}
+        loss_sum += true.loss * len(rows)
+    check_converges(loss_sum)
+    yield Ask({name: Step(gradients[name], rate, None, b"") for name in party.others})
+    progress.train_loss = loss_sum / kept.training
+    first = kept.training if kept.training < len(kept.shared) else 0
+    rows = kept.shared[first:]
+    joined = yield from activations(party, progress, party.x[rows], first)
+    assert progress.head
+    progress.metrics = dict(
+        trainer.metrics(trainer.evaluate(progress.head.weights, party.people.examples(rows, joined)))
+    )
+
+
+def activations(party: Party, progress: Progress, x: np.ndarray, first: int = 0) -> Plan[np.ndarray]:
+    """The head's input for aligned people from `first` on, whose own columns are `x`."""
+    blocks, at_once = [], _VALUES_AT_ONCE // party.task.parties.width
+    for start in range(0, len(x), at_once):
+        block = x[start : start + at_once]
+        request: Request = Encode(first + start, first + start + len(block))
+        answers = yield Ask(dict.fromkeys(party.others, request), pieces=1)
+        found = _decoded(party, answers, Coding(party.task.compression, None), len(block))
+        found |= {party.name: embed(party, progress, block)} if party.encoder else {}
+        blocks.append(_joined(party, found)[1])
+    return np.concatenate(blocks)
+
+
+def _decoded(party: Party, answers: dict[str, Answer], coding: Coding, rows: int) -> dict[str, np.ndarray]:
+    found = {}
+    for name, (coded,) in answers.items():
+        with answer_of(name):
+            found[name] = coding.decode(coded, rows, party.task.parties.width)
+    return found
+
+
+def _joined(party: Party, found: dict[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
+    """In the order of the task's tables."""
+    names = [name for name in party.task.parties.tables if name in found]
+    return names, np.hstack([found[name] for name in names])
