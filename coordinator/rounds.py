@@ -22,6 +22,7 @@ from .roster import Revoked, Roster, draw
 from .switchboard import Switchboard
 from .tally import Tally
 from .training import Training
+from .watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Coordinator:
         identity: Identity,
         fleet_size: int | None = None,
         revoked: Revoked = frozenset,
+        watch: Watch | None = None,
     ) -> None:
         """`fleet_size` is the number of devices to wait for, where the caller knows it."""
         self._training, self._settings = training, training.settings
@@ -81,6 +83,8 @@ class Coordinator:
         self._started = False
         self.address = self._board.address
         self.finished = False
+        self._watch = watch or Watch()
+        self._watch.follow(self._board, lambda: (self._call, self._open_attempts()))
 
     @property
     def wake_at_s(self) -> float:
@@ -112,9 +116,7 @@ class Coordinator:
                 self._receive(event, now_s)
             case Timer():
                 self._board.tick(now_s)
-                for attempt in filter(
-                    None, (self._attempt, *(self._buffer.attempts if self._buffer else ()))
-                ):
+                for attempt in self._open_attempts():
                     attempt.drop(set(self._board.roster.revoked()), "it is revoked")
                     attempt.tick(now_s)
             case Done(None):
@@ -132,6 +134,7 @@ class Coordinator:
             self._open_if_ready(self._call, now_s)
         jobs, self._jobs = self._jobs, []
         outbox = self._board.take_outbox()
+        self._watch.sent(outbox, now_s)
         if outbox:
             self._budget.flush()
         return [*outbox, *jobs]
@@ -139,12 +142,16 @@ class Coordinator:
     def _receive(self, event: Received, now_s: float) -> None:
         online = len(self._board.roster.online)
         heard = self._board.receive(event, self._wanted, now_s)
+        self._watch.received(event, heard)
         if len(self._board.roster.online) > online:
             self._last_join_s = now_s
             if self._call and len(self._board.roster.online) >= self._devices_needed(self._call):
                 self._look_at_s = now_s
         if heard and (attempt := self._attempt_of(heard.name)):
             attempt.hear(heard, now_s)
+
+    def _open_attempts(self) -> list[Attempt]:
+        return list(filter(None, (self._attempt, *(self._buffer.attempts if self._buffer else ()))))
 
     def _attempt_of(self, name: str) -> Attempt | None:
         return (self._buffer and self._buffer.attempt_of.get(name)) or self._attempt
@@ -317,6 +324,7 @@ class Coordinator:
         why = shortfall(attempt.call.round, self._settings.quorum, len(exchange.invited), attempt.refusals)
         if self._refused_attempts == MAX_REFUSED_ATTEMPTS or self._failed_attempts == MAX_FAILED_ATTEMPTS:
             raise FedlingError(f"{why} Finished rounds are kept.")
+        self._watch.trouble = attempt.call.round, why
         log.warning("%s Trying again.", why)
 
     def _sweep(self, buffer: Buffer, now_s: float) -> None:

@@ -47,12 +47,18 @@ class _Assignment:
 
 class Device:
     def __init__(
-        self, work: LocalWork, identity: Identity, *, once: bool = False, rng: random.Random | None = None
+        self,
+        work: LocalWork,
+        identity: Identity,
+        *,
+        once: bool = False,
+        rng: random.Random | None = None,
+        hardware: str = "",
     ) -> None:
         """With `once`, the device finishes when the run that it joined does."""
         rng = rng or random.Random()
         self._work, self._identity, self._topics, self._once = work, identity, identity.broker.topics, once
-        self._member = Membership(identity, self._standing, rng, log)
+        self._member = Membership(identity, self._standing, rng, log, hardware or describe_hardware())
         self._respondent = Respondent(identity, self._report, rng)
         self._latest_exchange = 0
         self._assignment: _Assignment | None = None

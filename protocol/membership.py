@@ -11,7 +11,7 @@ from ..foundation import FedlingError, Refusal
 from . import frames
 from .allegiance import Allegiance
 from .identity import COORDINATOR, Identity
-from .messages import Announce, Dismiss, Message, Rejoin, Standing, Status, Welcome
+from .messages import MAX_HARDWARE_CHARACTERS, Announce, Dismiss, Message, Rejoin, Standing, Status, Welcome
 from .node import Connected, Event, Publish, Received, Timer
 from .refusal_log import RefusalLog, printable
 from .transfers import Delivery, Transfers
@@ -30,12 +30,17 @@ class Parted:
 
 class Membership:
     def __init__(
-        self, identity: Identity, standing: Callable[[], Standing], rng: random.Random, log: logging.Logger
+        self,
+        identity: Identity,
+        standing: Callable[[], Standing],
+        rng: random.Random,
+        log: logging.Logger,
+        hardware: str = "",
     ) -> None:
         self.transfers, self.refusals = Transfers(), RefusalLog(log)
         self.outbox: list[Publish] = []
         self._identity, self._standing, self._rng, self._log = identity, standing, rng, log
-        self._topics = identity.broker.topics
+        self._topics, self._hardware = identity.broker.topics, hardware[:MAX_HARDWARE_CHARACTERS]
         self.up, self._down = self._topics.up(identity.name), self._topics.down(identity.name)
         self._allegiance = Allegiance()
         self.epoch = self._session = b""
@@ -75,10 +80,12 @@ class Membership:
 
     def status(self, *, asked: bool) -> bytes:
         self._counter += 1
-        card = None if self._allegiance.has_answered else self._identity.card
+        introduction = (None, "") if self._allegiance.has_answered else (self._identity.card, self._hardware)
         key = self._identity.keys.verifying_key
         return self.signed(
-            Status(key, self._session, self._counter, self._connections, self._standing(), asked, card)
+            Status(
+                key, self._session, self._counter, self._connections, self._standing(), asked, *introduction
+            )
         )
 
     def signed(self, message: Message, parts: Sequence[frames.Part] = ()) -> bytes:

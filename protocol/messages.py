@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 MAX_REASON_CHARACTERS = 400
+MAX_HARDWARE_CHARACTERS = 80
 OUT_OF_TIME = "it ran out of time"  # a reason to decline that is no fault
 
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -61,6 +62,7 @@ class Status(_Message, frozen=True, tag=1):
     standing: Standing
     asked: bool  # it answers a nudge or an invitation that it could not use, and needs no welcome
     card: Card | None = None  # until the coordinator has answered
+    hardware: Annotated[str, Meta(max_length=MAX_HARDWARE_CHARACTERS)] = ""  # likewise; for the operator
 
 
 class Welcome(_Message, frozen=True, tag=2):
