@@ -3,5 +3,6 @@
 from .bench import bench
 from .fleet import fleet, service
 from .keyboard_command import keyboard
+from .suspects import readmit, suspects
 
-FEATURES = (bench, fleet, service, keyboard)
+FEATURES = (bench, fleet, service, keyboard, suspects, readmit)

@@ -1,7 +1,7 @@
 """What the training asks of whoever reaches the devices, and what it gets back."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
 from ..experiment.assets import Assets
@@ -40,6 +40,7 @@ class Call:
     whom: Whom
     accepted_rounds: Mapping[str, int]
     head: Head | None = None  # of the ledger
+    dropped: Set[str] = frozenset()  # devices that are not to be asked
 
 
 @dataclass(frozen=True)

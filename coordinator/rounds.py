@@ -176,7 +176,8 @@ class Coordinator:
         if call.whom.audience is not Audience.DRAW and self._exchanges:
             return 0
         if self._exchanges or self.round or not self._all_come:
-            return share_of(self._settings.quorum, self._cohort_size)
+            left = len(call.accepted_rounds) - len(call.dropped) if call.dropped else self._cohort_size
+            return share_of(self._settings.quorum, max(min(self._cohort_size, left), 1))
         return self._fleet_size or self._settings.devices_per_round
 
     def _settled_at_s(self, now_s: float) -> float:
@@ -189,16 +190,17 @@ class Coordinator:
         roster, needed, whom = self._board.roster, self._devices_needed(call), call.whom
         roster.online -= roster.revoked()
         roster.workers -= roster.revoked()
-        able = self._budget.able(roster.online, now_s)
+        online = roster.online - call.dropped if call.dropped else roster.online
+        able = self._budget.able(online, now_s)
         if len(able) < needed:
             self._look_at_s = self._budget.next_hour_s(now_s)
             if now_s >= self._say_waiting_at_s:
-                spent = f", but {len(roster.online) - len(able)} have spent the day's budget"
+                spent = f", but {len(online) - len(able)} have spent the day's budget"
                 log.info(
                     "Waiting for %d devices; %d online%s.",
                     needed,
-                    len(roster.online),
-                    spent * (able != roster.online),
+                    len(online),
+                    spent * (able != online),
                 )
                 self._say_waiting_at_s = math.inf
             return
@@ -247,7 +249,8 @@ class Coordinator:
 
     def _open(self, call: Call, cohort: list[str], candidates: int, now_s: float) -> None:
         order, accumulator = self._training.open(call, len(cohort) / candidates)
-        self._is_pilot = not accumulator.streams and len(cohort) > MAX_HELD_UPDATES and not self._piloted
+        holds_once = not (accumulator.streams or self._training.task.aggregation.is_robust)
+        self._is_pilot = holds_once and len(cohort) > MAX_HELD_UPDATES and not self._piloted
         if self._is_pilot:
             cohort = draw(cohort, PILOT_DEVICES, self._settings.seed, self._failed_attempts)
         enough = share_of(self._settings.wait_for, len(cohort)) if order.work.makes_update else None

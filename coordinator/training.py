@@ -41,6 +41,7 @@ from ..quantization import Model, Pace
 from .bookkeeper import Bookkeeper
 from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
 from .clusters import with_devices
+from .suspicion import Suspicion
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ class Training:
             self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
         self._setting = self._setting_for(self.assets)
         self.bookkeeper = Bookkeeper(folder, self.checkpoint.head)
+        self.suspicion = Suspicion(self.task.aggregation, folder and folder.path, self.checkpoint.round)
         history = folder.history() if folder else []
         self.last_record = next((record for record in history if record.round == self.checkpoint.round), None)
         self._losses = [record.metrics.get("loss") for record in history if record.metrics]
@@ -98,7 +100,10 @@ class Training:
         upload = collect.aggregator.upload(collect.state, layout, self._pace())
         given = tuple(values.astype("<f4").tobytes() for values in collect.given)
         order = Order(collect.work, upload, self.settings.seed, grid and grid.sub_model, given)  # pyright: ignore[reportArgumentType]
-        return order, collect.aggregator.zero(collect.state, layout)
+        accumulator = collect.aggregator.zero(collect.state, layout)
+        return order, self.suspicion.screening(
+            accumulator, layout
+        ) if collect.work.makes_update else accumulator
 
     def advance(self, outcome: Outcome | None) -> Call | None:
         """Run on to the next exchange, or to the end."""
@@ -118,7 +123,15 @@ class Training:
             raise FedlingError("An algorithm may await only Fedling's federated operators.")
         # An evaluation draws the next round's cohort, which needs that model in any case.
         number, accepted_rounds = self.checkpoint.round + 1, self.checkpoint.accepted_rounds
-        return Call(number, self._collect, self.assets, self._whom, accepted_rounds, self.bookkeeper.head)
+        return Call(
+            number,
+            self._collect,
+            self.assets,
+            self._whom,
+            accepted_rounds,
+            self.bookkeeper.head,
+            self.suspicion.dropped(),
+        )
 
     def commit(self, spent: Spent | None = None, **changes: object) -> None:
         spent = spent or (self._outcomes[-1][1].spent if self._outcomes else None)
@@ -171,7 +184,8 @@ class Training:
 
     async def _standardize(self) -> None:
         whom, model = Whom(Audience.DRAW), self.checkpoint.state.model
-        moments = (await self._ask(FeatureMoments(), model, whom, WeightedMean())).sums
+        aggregator = self.task.aggregation.for_moments(self.assets.bundle.signature)
+        moments = (await self._ask(FeatureMoments(), model, whom, aggregator)).sums
         scaling = scaling_from(moments, self.assets.bundle.signature)
         self.assets = self.assets.with_reading(msgspec.structs.replace(self.assets.reading, scaling=scaling))
         self.commit(assets=self.assets.blobs, scaled=True)
@@ -222,6 +236,7 @@ class Training:
             )
         )
         receipts = (receipt for outcome in trained for receipt in outcome.receipts.values())
+        self.suspicion.close_round(number, len(self.checkpoint.accepted_rounds.keys() | accepted))
         self.commit(
             round=number,
             head=self.bookkeeper.record(self.checkpoint, (state.model.digest for state in states), receipts),

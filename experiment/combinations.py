@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .settings.aggregation import MAX_HELD_DEVICES
+
 if TYPE_CHECKING:
     from .task import Task
 
@@ -21,6 +23,12 @@ _USES: dict[str, Callable[["Task"], object]] = {
     "an algorithm of your own": lambda task: ":" in task.training.algorithm,
     "groups": lambda task: task.training.groups,
     "weighting by examples": lambda task: task.training.weighting == "examples",
+    'weighting = "agnostic"': lambda task: task.training.weighting == "agnostic",
+    "a robust rule": lambda task: task.aggregation.is_robust,
+    "drop = true": lambda task: task.aggregation.drop,
+    f"over {MAX_HELD_DEVICES} devices a round": lambda task: (
+        task.training.devices_per_round > MAX_HELD_DEVICES
+    ),
     "wire = false": lambda task: not task.simulation.wire,
     "modelled devices": lambda task: task.simulation.is_modelled,
 }
@@ -37,6 +45,11 @@ _CONFLICTS = {
     ("local_layers", "dropout"): "the devices' own layers would meet missing units",
     ('algorithm = "fedsgd"', "local_epochs, proximal or partial_work"): "FedSGD takes exactly one step",
     ("groups", "weighting by examples"): 'only weighting = "agnostic" has groups',
+    (
+        "a robust rule",
+        'weighting = "agnostic"',
+    ): "it leaves out the unusual devices that those weights favour",
+    ("a robust rule", f"over {MAX_HELD_DEVICES} devices a round"): "it holds all of a round's updates",
     ("wire = false", "modelled devices"): "those act on messages",
     ("wire = false", "a byte budget"): "a budget counts messages",
 }

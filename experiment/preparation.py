@@ -30,6 +30,7 @@ _FREE_KEYS = {
         "patience",
     ),
     "compression": ("round_budget_bytes", "day_budget_bytes"),
+    "aggregation": ("drop",),
     "simulation": (
         "hardware",
         "links",

@@ -61,7 +61,7 @@ def _aggregator(task: "Task") -> Aggregator:
         groups = {name: [of] if isinstance(of, str) else of for name, of in (training.groups or {}).items()}
         mean = Agnostic(mean, groups, training.agnostic_rate)
     if rule in RULES:
-        return RULES[rule](mean)
+        return task.aggregation.around(mean)
     with user_errors(f"{rule} failed"):
         aggregator = user_function(rule)(mean)
     if not all(hasattr(aggregator, method) for method in ("upload", "zero")):

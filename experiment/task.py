@@ -144,7 +144,7 @@ class Task(Table, frozen=True, kw_only=True):
     def workers_rule(self) -> str | None:
         """The rule that workers add up by, if its name is all that they need."""
         is_plain = not self.own_files and self.training.weighting == "examples" and not self.training.buffer
-        return self.aggregation.rule if is_plain else None
+        return self.aggregation.rule if is_plain and not self.aggregation.drops else None
 
     def model_source(self) -> ModelSource:
         """The model, sized by the task where it speaks and by the data on this machine otherwise."""

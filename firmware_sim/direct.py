@@ -56,13 +56,15 @@ class DirectFleet:
     def _answer(self, call: Call) -> Outcome:
         settings, whom = self._training.settings, call.whom
         names = list(filter(whom.among, self._names)) if whom.among else self._names
+        names = [name for name in names if name not in call.dropped] if call.dropped else names
         self._history.advance(call.collect.model, {model for _, model in self._held.values()})
         cohort, refused = [], {}
         for attempt in range(MAX_REFUSED_ATTEMPTS):
             if not (cohort := draw_from_sorted(names, whom.size, settings.seed, call.round, attempt)):
                 return Outcome(self._spent())
             order, accumulator = self._training.open(call, len(cohort) / len(names))
-            if not accumulator.streams and len(cohort) > MAX_HELD_UPDATES:
+            holds_once = not (accumulator.streams or self._training.task.aggregation.is_robust)
+            if holds_once and len(cohort) > MAX_HELD_UPDATES:
                 pilot = draw_from_sorted(cohort, PILOT_DEVICES, settings.seed, attempt)
                 if len(self._ask(call, pilot, order, accumulator)) < len(pilot):
                     collect = dataclasses.replace(call.collect, state=accumulator.report().state)
