@@ -1,9 +1,31 @@
 """`fedling bench`: measurements, side by side with their baselines."""
 
+import functools
+import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
+
+from .options import json_option, print_json
+
+
+def _measuring(command: Callable[..., object]) -> Callable[..., None]:
+    """With --json, what the command returns is printed in place of its tables."""
+
+    @json_option
+    @functools.wraps(command)
+    def measuring(as_json: bool, **others: Any) -> None:
+        from .display import console
+
+        console.quiet = as_json
+        measured = command(**others)
+        if as_json:
+            print_json(measured)
+
+    return measuring
 
 
 @click.group()
@@ -38,6 +60,7 @@ def bench() -> None:
 )
 @click.option("--jobs", type=click.IntRange(1, 256), help="Processes.  [default: one for each core]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the trials on this Dask cluster instead.")
+@_measuring
 def bandwidth(
     task: Path,
     out: Path,
@@ -48,7 +71,7 @@ def bandwidth(
     vary: tuple[str, ...],
     jobs: int | None,
     scheduler: str | None,
-) -> None:
+) -> object:
     """Count the MQTT bytes that each method needs to reach float32's accuracy."""
     from ..firmware_sim.benchmarks import METHODS, compare, result_rows, write_results
     from .display import console, table
@@ -77,6 +100,7 @@ def bandwidth(
             results.add_row(*row.values())
         console.print(results)
     console.print(f"\nWrote report.html, results.csv and results.json in {out}.", soft_wrap=True)
+    return json.loads((out / "results.json").read_bytes())
 
 
 @bench.command()
@@ -88,7 +112,8 @@ def bandwidth(
     help="The Python of an environment with flwr and tensorflow, to measure Flower too.",
 )
 @click.option("--steps-only", is_flag=True, help="Leave out whole rounds and start-up.")
-def speed(sources: tuple[str, ...], flower: Path | None, steps_only: bool) -> None:
+@_measuring
+def speed(sources: tuple[str, ...], flower: Path | None, steps_only: bool) -> object:
     """Time training beside Keras, and rounds beside Flower.
 
     A MODEL is a zoo name, a .keras file or file.py:function. The default is the whole zoo.
@@ -121,8 +146,9 @@ def speed(sources: tuple[str, ...], flower: Path | None, steps_only: bool) -> No
         )
     steps.add_row("geometric mean", "", "", "", f"{mean_speedup(timed):.1f}")
     console.print(steps, "", sizes)
+    measured = {"steps": timed, "mean_speedup": mean_speedup(timed)}
     if steps_only:
-        return
+        return measured
 
     with console.status("Timing rounds"):
         costs, started = round_costs(flower), start_up()
@@ -135,25 +161,29 @@ def speed(sources: tuple[str, ...], flower: Path | None, steps_only: bool) -> No
     console.print(
         f"\nfedling --help: {started.help_s:.2f} s. Device start to connected: {started.connected_s:.2f} s."
     )
+    return measured | {"rounds": costs, "start_up": started}
 
 
 @bench.command()
-def codec() -> None:
+@_measuring
+def codec() -> object:
     """Time encoding and decoding one update."""
     from ..firmware_sim.benchmarks.codec_time import codec_times
     from .display import console, table
 
     rows = table("codec", "parameters", "encode ms", "decode ms", "both", "bits a parameter")
-    for row in codec_times():
+    for row in (timed := codec_times()):
         figures = (row.encode_ms, row.decode_ms, row.encode_ms + row.decode_ms, row.bits_a_parameter)
         rows.add_row(row.codec, f"{row.parameters:,}", *(f"{figure:.3g}" for figure in figures))
     console.print(rows)
+    return timed
 
 
 @bench.command()
 @click.argument("task", type=click.Path(path_type=Path))
 @click.option("--rounds", type=click.IntRange(min=1), default=50, show_default=True)
-def wire(task: Path, rounds: int) -> None:
+@_measuring
+def wire(task: Path, rounds: int) -> object:
     """Check simulated bytes against a proxy in front of Mosquitto, and measure what TLS adds."""
     from ..firmware_sim.benchmarks.wire import wire_bytes
     from .display import console, table
@@ -173,6 +203,7 @@ def wire(task: Path, rounds: int) -> None:
             f"{traffic.total / other.total - 1:+.2%}" if other else "",
         )
     console.print(rows)
+    return measured
 
 
 @bench.command()
@@ -182,7 +213,8 @@ def wire(task: Path, rounds: int) -> None:
 @click.option(
     "--rounds", type=click.IntRange(10, 100_000), default=2000, show_default=True, help="Of the long run."
 )
-def scale(devices: int, rounds: int) -> None:
+@_measuring
+def scale(devices: int, rounds: int) -> object:
     """Load one coordinator, through Mosquitto with mutual TLS. A round has a tenth of the devices."""
     from ..firmware_sim.benchmarks.scale import crowd, endurance, large_intake
     from ..firmware_sim.benchmarks.wire import idle
@@ -191,14 +223,14 @@ def scale(devices: int, rounds: int) -> None:
 
     logging.getLogger("fedling.edge_client").setLevel(logging.CRITICAL)
     rows = table("devices come", "an update", "intake: updates a CPU-second")
-    for row in large_intake():
+    for row in (intake := large_intake()):
         rows.add_row(row.case, byte_size(row.update_bytes), f"{row.updates_per_cpu_s:,.0f}")
     console.print(rows, "")
 
     rows = table(
         "connected", "updates", "of invited", "a round", "updates a CPU-second, all told", "peak memory"
     )
-    for result in crowd(devices, (max(devices // 100, 1), devices // 10)):
+    for result in (crowds := crowd(devices, (max(devices // 100, 1), devices // 10))):
         counts = (
             result.connected,
             sum(r.updates for r in result.rounds),
@@ -221,3 +253,4 @@ def scale(devices: int, rounds: int) -> None:
         f"An idle device's day with TLS: {byte_size(day.tls_bytes)}, "
         f"or {byte_size(day.with_headers_bytes)} with modelled TCP and IP headers."
     )
+    return {"intake": intake, "crowds": crowds, "endurance": run, "idle_day": day}

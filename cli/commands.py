@@ -7,7 +7,11 @@ from typing import Any
 
 import click
 
+from . import logs
 from .features import FEATURES
+from .monitoring import dashboard, report
+from .options import json_option, print_json
+from .running import Showing, shown
 
 _PATH = click.Path(path_type=Path)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
@@ -35,11 +39,28 @@ _wait = click.option("--wait", is_flag=True, help="Keep trying if the broker is 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fedling")
-def fedling() -> None:
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    envvar="FEDLING_LOG_FORMAT",
+    show_envvar=True,
+    help="Of standard error. json is one object a line.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    envvar="FEDLING_LOG_LEVEL",
+    show_envvar=True,
+    show_default=True,
+)
+def fedling(log_format: str, log_level: str) -> None:
     """Federated learning for small devices: Keras in, TFLite on the device, tiny updates over MQTT."""
+    logs.set_up(log_format, log_level)
 
 
-for command in FEATURES:
+for command in (*FEATURES, dashboard, report):
     fedling.add_command(command)
 
 
@@ -47,33 +68,35 @@ for command in FEATURES:
 @click.argument("name", type=click.Choice(["keyboard", "activity"]), default="keyboard")
 @click.option("--out", type=_FOLDER, metavar="RUN", help="The run's folder.  [default: a new one in runs/]")
 @click.option("--rounds", type=click.IntRange(min=1), help="Fewer for a quick look, more for a better model.")
-def demo(name: str, out: Path | None, rounds: int | None) -> None:
+@shown
+def demo(name: str, out: Path | None, rounds: int | None, showing: Showing) -> None:
     """Run a broker, a coordinator and devices on this machine."""
     from ..firmware_sim import demo_task, run_locally
-    from .display import progress, show_summary
     from .keyboard import show_demo_keyboard
 
     candidates = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
     out = out or next(path for path in candidates if not (path / "summary.json").exists())
     task = demo_task(name, out, rounds)
-    with progress(task) as on_round:
-        summary = run_locally(task, out, on_round=on_round)
-    show_summary(summary, out)
-    if name == "keyboard":
+    summary = run_locally(task, out, on_round=showing.begin(task, out))
+    showing.end(summary, out)
+    if name == "keyboard" and not showing.as_json:
         show_demo_keyboard(task, summary, out)
 
 
 @fedling.command()
 @click.argument("folder", type=_FOLDER, metavar="DIR")
-def init(folder: Path) -> None:
+@click.option(
+    "--template",
+    type=click.Choice(["table", "keyboard"]),
+    default="table",
+    show_default=True,
+    help="A classifier of sensor readings, or next-word prediction with secure aggregation.",
+)
+def init(folder: Path, template: str) -> None:
     """Write a commented task that runs as it is."""
-    import shlex
+    from ..experiment.starter import init, next_steps
 
-    from ..experiment import init
-
-    task = init(folder)
-    click.echo(f"Wrote {task}, model.py and sample data. Next:")
-    click.echo(f"  {shlex.join(['fedling', 'simulate', str(task), '--out', str(folder / 'run')])}")
+    click.echo(next_steps(init(folder, template), template))
 
 
 @fedling.command()
@@ -81,12 +104,17 @@ def init(folder: Path) -> None:
 @click.option(
     "--out", type=click.Path(path_type=Path, dir_okay=False), required=True, help="The file to write."
 )
-def export(task: Path, out: Path) -> None:
+@json_option
+def export(task: Path, out: Path, as_json: bool) -> None:
     """Build a task's bundle and check it against Keras."""
     from ..experiment import export
     from ..foundation import byte_size
 
     bundle = export(task, out).bundle
+    if as_json:
+        return print_json(
+            {"file": out, "parameters": bundle.parameters, "bundle_bytes": len(bundle.to_bytes())}
+        )
     click.echo(
         f"Wrote {out}: {bundle.parameters:,} parameters, and graphs of {byte_size(len(bundle.to_bytes()))} "
         "whose gradients match Keras's."
@@ -99,22 +127,24 @@ def export(task: Path, out: Path) -> None:
 @click.option("--broker", metavar="URL", help="Run in real time, through this broker on loopback.")
 @click.option("--cores", type=click.IntRange(1, 1024), help="For the devices' work.  [default: all]")
 @click.option("--scheduler", metavar="ADDRESS", help="Do that work on this Dask cluster instead.")
-def simulate(task: Path, out: Path, broker: str | None, cores: int | None, scheduler: str | None) -> None:
+@shown
+def simulate(
+    task: Path, out: Path, broker: str | None, cores: int | None, scheduler: str | None, showing: Showing
+) -> None:
     """Run a task on virtual devices, in memory."""
     from ..experiment import load_task
     from ..firmware_sim import run_locally, simulate
-    from .display import progress, show_summary
 
     logging.getLogger("fedling.edge_client").setLevel(logging.CRITICAL)  # the coordinator reports for them
     if broker and (cores or scheduler):
         raise click.UsageError("--cores and --scheduler are for a simulation in memory.")
     loaded = load_task(task)
-    with progress(loaded) as on_round:
-        if broker:
-            summary = run_locally(loaded, out, broker=broker, on_round=on_round)
-        else:
-            summary = simulate(loaded, out, on_round=on_round, cores=cores, scheduler=scheduler)
-    show_summary(summary, out, modelled=loaded.simulation.is_modelled)
+    on_round = showing.begin(loaded, out)
+    if broker:
+        summary = run_locally(loaded, out, broker=broker, on_round=on_round)
+    else:
+        summary = simulate(loaded, out, on_round=on_round, cores=cores, scheduler=scheduler)
+    showing.end(summary, out, modelled=loaded.simulation.is_modelled)
 
 
 @fedling.command()
@@ -125,51 +155,50 @@ def simulate(task: Path, out: Path, broker: str | None, cores: int | None, sched
 @click.option("--bundle", type=_FILE, help="The task's exported bundle. Serving it needs no TensorFlow.")
 @click.option("--stay", is_flag=True, help="After the run, keep handing its model to devices that come.")
 @_wait
-def serve(task: Path, out: Path, **options: Any) -> None:
+@shown
+def serve(task: Path, out: Path, showing: Showing, **options: Any) -> None:
     """Run a task on real devices."""
-    from contextlib import ExitStack
-
     from ..coordinator import serve
-    from ..experiment import Summary, load_task
-    from .display import progress, show_summary
+    from ..experiment import load_task
 
     loaded = load_task(task)
-    with ExitStack() as display:
-
-        def on_finish(summary: Summary) -> None:
-            display.close()
-            show_summary(summary, out)
-
-        serve(loaded, out, on_round=display.enter_context(progress(loaded)), on_finish=on_finish, **options)
+    on_round = showing.begin(loaded, out)
+    serve(loaded, out, on_round=on_round, on_finish=lambda summary: showing.end(summary, out), **options)
 
 
 @fedling.command()
 @_task
 @click.argument("run", type=_FOLDER)
-def finish(task: Path, run: Path) -> None:
+@json_option
+def finish(task: Path, run: Path, as_json: bool) -> None:
     """Write the Keras and TFLite files for a run's last round."""
     from ..experiment import finish
     from .display import show_summary
 
-    show_summary(finish(task, run), run)
+    summary = finish(task, run)
+    if as_json:
+        return print_json(summary)
+    show_summary(summary, run)
 
 
 @fedling.command()
 @click.argument("run", type=_FOLDER)
 @click.argument("round", type=int, required=False)
-def rollback(run: Path, round: int | None) -> None:
+@json_option
+def rollback(run: Path, round: int | None, as_json: bool) -> None:
     """Take a stopped run back to an earlier round, or list the rounds that it has kept."""
     from ..experiment import RunFolder
 
     folder = RunFolder(run)
     if round is None:
         folder.check_has_rounds()
-        click.echo(f"Kept rounds: {', '.join(map(str, folder.earlier.kept()))}.")
-        return
-    folder.roll_back(round)
-    click.echo(
-        f"{run} is back at round {round}. `fedling serve` hands that model out, and trains on from it."
-    )
+        text = f"Kept rounds: {', '.join(map(str, folder.earlier.kept()))}."
+    else:
+        folder.roll_back(round)
+        text = f"{run} is back at round {round}. `fedling serve` hands that model out, and trains on from it."
+    if as_json:
+        return print_json({"kept": folder.earlier.kept(), "back_at": round})
+    click.echo(text)
 
 
 @fedling.command()
@@ -243,9 +272,12 @@ def broker(fleet: Path | None, port: int | None) -> None:
 
 
 @fedling.command()
-def zoo() -> None:
+@json_option
+def zoo(as_json: bool) -> None:
     """List the ready-made models."""
     from ..models.zoo import ZOO
 
+    if as_json:
+        return print_json([{"name": model.name, "summary": model.summary} for model in ZOO.values()])
     for model in ZOO.values():
         click.echo(f"{model.name:<12} {model.summary}")

@@ -2,9 +2,10 @@
 
 import datetime
 import json
+import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,7 +23,10 @@ from rich.table import Table
 from ..coordinator import OnRound
 from ..coordinator.fleet import DeviceStatus
 from ..experiment import RoundRecord, Summary, Task
+from ..experiment.monitoring import Status
+from ..experiment.suspects import read_suspects
 from ..foundation import byte_size, duration
+from ..protocol.refusal_log import printable
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -93,6 +97,10 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
     for name, value in summary.measurements.items():
         shown = number(value) if isinstance(value, float) else textwrap.shorten(json.dumps(value), 200)
         console.print(f"{name}: {shown}")
+    standings = Counter(suspect.standing for suspect in read_suspects(run).values())
+    if barred := [f"{standings[word]:,} {word}" for word in ("dropped", "suspected") if standings[word]]:
+        command = shlex.join(["fedling", "suspects", str(run)])
+        console.print(f"Devices: {', '.join(barred)}. See `{command}`.", soft_wrap=True)
     traffic, saving = summary.bytes, summary.float32_payload_bytes / max(summary.bytes.total, 1)
     console.print(f"\nOver MQTT: {byte_size(traffic.up)} up and {byte_size(traffic.down)} down.")
     if saving > 1:
@@ -106,6 +114,30 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
     console.print(f"\nThe run is in {run}: {', '.join(files)} and summary.json.", soft_wrap=True)
 
 
+def _print_lines(rows: Sequence[Sequence[str]]) -> None:
+    """One line for each row, however narrow the terminal, so that the list can be searched."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("\n".join(printable("  ".join(map(str.ljust, row, widths))).rstrip() for row in rows))
+
+
+def show_runs(statuses: Sequence[Status]) -> None:
+    metrics = list(dict.fromkeys(name for status in statuses for name in status.metrics))
+    rows = [["run", "state", "rounds", *metrics, "up", "down", "updates", "refused", "epsilon"]]
+    for status in statuses:
+        rounds = f"{status.round}/{status.rounds}" if status.rounds else str(status.round)
+        figures = (
+            *(number(status.metrics.get(name)) for name in metrics),
+            *map(byte_size, (status.bytes.up, status.bytes.down)),
+            *(f"{count:,}" for count in (status.updates, status.refused)),
+            number(status.privacy and status.privacy.epsilon),
+        )
+        rows.append([status.name, status.state or "", rounds, *figures])
+    _print_lines(rows if any(status.privacy for status in statuses) else [row[:-1] for row in rows])
+    for status in statuses:
+        if status.trouble:
+            print(printable(f"{status.name}: {status.trouble}"))
+
+
 def show_fleet(devices: list[DeviceStatus], expiring: Mapping[str, datetime.date]) -> None:
     rows = [("device", "state", "hardware", "version", "up", "down", "last error")]
     for device in devices:
@@ -114,9 +146,7 @@ def show_fleet(devices: list[DeviceStatus], expiring: Mapping[str, datetime.date
         )
         state = ", ".join(filter(None, (device.state, device.activity)))
         rows.append((device.name, state, device.hardware, device.version, up, down, device.last_error))
-    # One line for each device, however narrow the terminal, so that the list can be searched.
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    _print_lines(rows)
     states = Counter(device.state for device in devices)
     print(f"\n{', '.join(f'{states[state]:,} {state}' for state in ('online', 'offline', 'revoked'))}.")
     if expiring:

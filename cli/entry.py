@@ -1,49 +1,39 @@
 """Where every command starts and ends: logging, signals, and errors without tracebacks."""
 
-import logging
 import os
 import signal
 import sys
 
-import click
-
+from . import logs
 from .commands import fedling
 
 _EXTRAS = {
-    **dict.fromkeys(("jinja2", "matplotlib", "rich", "scipy"), "server"),
+    **dict.fromkeys(("jinja2", "matplotlib", "plotly", "prometheus_client", "rich", "scipy"), "server"),
     "distributed": "dask",
+    "tensorboardX": "tensorboard",
     **dict.fromkeys(("amqtt", "keras", "platformdirs", "prompt_toolkit", "tensorflow"), "coordinator"),
 }
-
-
-class _Stderr(logging.Handler):
-    """Looks up the stream for each line, since the progress display swaps it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
 
 
 def main() -> None:
     # Fedling's numpy work is element-wise, so a pool of BLAS threads would only cost start-up and memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logger = logging.getLogger("fedling")
-    logger.addHandler(_Stderr())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logs.set_up()
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, _stop)
     try:
         fedling()
     except Exception as error:
-        if (message := _explanation(error)) is None:
+        if (message := _explanation(error)) is None and not logs.is_structured():
             raise
-        click.echo(f"Error: {message}", err=True)
+        label = "" if logs.is_structured() else "Error: "
+        logs.log.error("%s%s", label, message or repr(error), exc_info=message is None)
         sys.exit(1)
 
 
 def _stop(number: int, _frame: object) -> None:
     signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-    os.write(2, b"\nStopped.\n")
+    os.write(2, logs.last_line("Stopped.").encode())
     sys.exit(128 + number)
 
 

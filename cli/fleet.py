@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from .options import json_option, print_json
+
 _FILE = click.Path(path_type=Path, dir_okay=False)
 _TEXT = click.File(encoding="utf-8-sig", errors="replace")
 _folder = click.argument("folder", type=click.Path(path_type=Path, file_okay=False), metavar="DIR")
@@ -172,17 +174,14 @@ def revoke(folder: Path, names: tuple[str, ...], unlisted: bool, key: Path | Non
 @click.option(
     "--wait", "wait_s", type=click.FloatRange(0, 3600), default=3.0, show_default=True, metavar="SECONDS"
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@json_option
 def status(folder: Path, wait_s: float, as_json: bool) -> None:
     """Show who is online, with their hardware, version, bytes and last error."""
-    import msgspec
-
     from ..coordinator import Fleet, fleet_status
 
     devices = fleet_status(folder, wait_s)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(devices)))
-        return
+        return print_json(devices)
     from .display import show_fleet
 
     show_fleet(devices, Fleet.open(folder).expiring())
@@ -211,7 +210,13 @@ def service(
     assert isinstance(group, click.Group)
     command = group.commands[role]
     values = command.make_context(role, list(arguments), context.parent).params
-    words = [role]
+    root = context.find_root().params
+    words = [
+        f"--{p.name.replace('_', '-')}={root[p.name]}"
+        for p in group.params
+        if p.name and root.get(p.name, p.default) != p.default
+    ]
+    words.append(role)
     for parameter in command.params:
         value = values[parameter.name or ""]
         for one in (

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..experiment import Prepared, RunFolder, Summary, TaskLike, finish_run, prepare
+from ..experiment.live import beacon, read_devices
 from ..foundation import FedlingError, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
 from ..protocol.identity import COORDINATOR, WORKERS, issue_card, worker_name
@@ -14,6 +15,7 @@ from .fleet import Fleet
 from .roster import Revoked
 from .rounds import Coordinator
 from .training import OnRound, Training
+from .watch import Watch
 from .worker import Worker
 
 log = logging.getLogger(__name__)
@@ -81,12 +83,14 @@ def lead(
 ) -> Summary:
     """Given only a broker, the coordinator is not enrolled and keeps its keys in the run's folder."""
 
+    watch = Watch()
+
     def coordinate(training: Training) -> None:
         identity = who if isinstance(who, Identity) else Identity(COORDINATOR, RunFolder(out).keys(), who)
-        drive(coordinator := Coordinator(training, identity, fleet_size, revoked))
+        drive(coordinator := Coordinator(training, identity, fleet_size, revoked, watch))
         training.commit(coordinator.spent())
 
-    return run_training(prepared, out, coordinate, on_round, data_fingerprint, on_finish, stay)
+    return run_training(prepared, out, coordinate, on_round, data_fingerprint, on_finish, stay, watch)
 
 
 def run_training(
@@ -97,17 +101,23 @@ def run_training(
     data_fingerprint: dict[str, str] | None = None,
     on_finish: Callable[[Summary], None] | None = None,
     stay: bool = False,
+    watch: Watch | None = None,
 ) -> Summary:
     folder, process = RunFolder(out), prepared.task.process()
     with locked(out, "coordinator"):
         fingerprint = prepared.fingerprint() | (data_fingerprint or {})
-        drive(training := Training(prepared, process, folder, fingerprint, on_round))
-        summary = finish_run(folder, prepared, training.checkpoint)
-        if on_finish:
-            on_finish(summary)
-        if stay:
-            log.info("Staying, to hand this model to devices that come later.")
-            drive(Training(prepared, process, folder, fingerprint, stay=True))
+        training, watch = Training(prepared, process, folder, fingerprint, on_round), watch or Watch()
+        watch.begin(training, read_devices(out))
+        with beacon(out, watch.live, watch.devices) as signal:
+            drive(training)
+            signal.list_devices()
+            summary = finish_run(folder, prepared, training.checkpoint)
+            if on_finish:
+                on_finish(summary)
+            if stay:
+                log.info("Staying, to hand this model to devices that come later.")
+                watch.staying = True
+                drive(Training(prepared, process, folder, fingerprint, stay=True))
         return summary
 
 

@@ -31,19 +31,32 @@ class _Seen:
 
 
 class Watch:
-    def __init__(self, before: Iterable[DeviceRow] = ()) -> None:
-        """`before` is what an earlier process saw of the same run."""
+    _training: Training
+
+    def __init__(self) -> None:
+        self.staying = False
         self.trouble = (0, "")  # a round, and why it was last tried again
-        self._seen = {
-            row.name: _Seen(row.hardware, traffic=Traffic(row.up_bytes, row.down_bytes or 0))
-            for row in before
-            if row.up_bytes is not None
-        }
+        self._seen: dict[str, _Seen] = {}
         self._by_topic: dict[str, _Seen] = {}
         self._revoked: Iterable[str] = ()
         self._ask_at_s = -math.inf
         self._board: Switchboard | None = None
         self._doing: Doing = lambda: (None, ())
+
+    def begin(self, training: Training, before: Iterable[DeviceRow]) -> None:
+        """`before` is what an earlier process saw in the same folder."""
+        self._training = training
+        self._seen = {
+            row.name: _Seen(row.hardware, traffic=Traffic(row.up_bytes, row.down_bytes or 0))
+            for row in before
+            if row.up_bytes is not None and training.checkpoint.round
+        }
+
+    @property
+    def _private(self) -> bool:
+        """Even a device's bytes would tell in how many rounds it was drawn."""
+        privacy = self._training.task.privacy
+        return getattr(privacy, "hides_participants", privacy != type(privacy)())
 
     def follow(self, board: Switchboard, doing: Doing) -> None:
         self._board, self._doing, self._ask_at_s = board, doing, -math.inf
@@ -67,7 +80,8 @@ class Watch:
             if seen := self._by_topic.get(publish.topic):
                 seen.traffic.count_down(publish.topic, len(publish.payload))
 
-    def live(self, training: Training, *, private: bool, staying: bool) -> Live:
+    def live(self) -> Live:
+        training, private, staying = self._training, self._private, self.staying
         board, number, (troubled, why) = self._board, training.checkpoint.round + 1, self.trouble
         return Live(
             state="staying" if staying else "running",
@@ -80,12 +94,14 @@ class Watch:
             private=private,
         )
 
-    def devices(self, training: Training) -> list[DeviceRow]:
-        last_rounds, board = training.checkpoint.accepted_rounds, self._board
-        if board is None:  # devices are called, not messaged
+    def devices(self) -> list[DeviceRow]:
+        if self._private:
+            return []
+        last_rounds, board = self._training.checkpoint.accepted_rounds, self._board
+        if board is None and not self._seen:  # devices are called, not messaged
             rounds = itertools.islice(last_rounds.items(), MAX_DEVICE_ROWS)
             return [DeviceRow(name, last_round=number) for name, number in rounds]
-        states = dict.fromkeys(board.roster.online.copy(), "online")
+        states = dict.fromkeys(board.roster.online.copy() if board else (), "online")
         for attempt in self._doing()[1]:
             states |= dict.fromkeys(attempt.exchange.awaited.copy(), "working")
         states |= dict.fromkeys(self._revoked, "revoked")

@@ -11,7 +11,7 @@ from ..models.keyboard import VOCABULARY_FILE
 from ..models.standalone import standalone_tflite
 from .assets import Assets
 from .preparation import Prepared, prepare
-from .report import render_report
+from .report import write_report
 from .run_folder import KERAS_FILES, Checkpoint, RunFolder, Summary
 from .task_file import TaskLike
 
@@ -88,6 +88,6 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
         features=schema.features,
         classes=schema.classes,
     )
-    folder.write("report.html", render_report(folder.path.resolve().name, summary, history).encode())
+    write_report(folder, summary)
     folder.write_summary(summary)
     return summary

@@ -2,10 +2,16 @@
 
 from collections import Counter
 
+from .monitoring import RunView, render_page
 from .pages import as_svg, new_plot, render
-from .run_folder import RoundRecord, Summary
+from .run_folder import RoundRecord, RunFolder, Summary
 
 MAX_REFUSAL_ROWS = 50
+
+
+def write_report(folder: RunFolder, summary: Summary) -> None:
+    """Of a run whose history is whole, and which is about to store this summary."""
+    folder.write("report.html", render_page([RunView(folder.path)], summary).encode())
 
 
 def render_report(name: str, summary: Summary, history: list[RoundRecord]) -> str:

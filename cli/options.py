@@ -1,0 +1,12 @@
+"""Options that several commands share."""
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    encoded = msgspec.json.encode(value, enc_hook=lambda other: getattr(other, "tolist", other.__str__)())
+    click.echo(msgspec.json.format(encoded))

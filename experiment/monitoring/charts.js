@@ -1,0 +1,109 @@
+// The charts. Plotly reads markup in its labels, so titles and legends are plain elements beside it.
+"use strict";
+
+const MAX_MEASUREMENTS = 8;
+const BY_ROUND = { key: "round", title: "round", hover: "round %{x}" };
+const BY_BYTES = { key: "bytes", title: "bytes, up and down, of all devices", hover: "%{x:.3s}B", bytes: true };
+
+// Each chart has a line for each run and each of its `series`, which pairs a curve's name with a label.
+function chartsOf(runs, chosen) {
+  const charts = [];
+  const add = (title, x, series, more = {}) => {
+    const lines = runs.flatMap((run, at) =>
+      series.filter(([name]) => run.curves[name]).map(([name, label], nth) => ({
+        x: run.curves[name][x.key],
+        y: run.curves[name].value,
+        label: [runs.length > 1 && run.status.name, label].filter(Boolean).join(", "),
+        colour: COLOURS[runs.length > 1 ? at : nth],
+        dashed: runs.length > 1 && nth > 0,
+      })),
+    );
+    if (lines.length) charts.push({ title, x, lines, ...more });
+  };
+  for (const metric of new Set([...metricNames(runs), "loss"])) {
+    const series = [[`metrics/${metric}`, metric === "loss" ? "evaluated" : ""]];
+    if (metric === "loss") series.push(["training/loss", "while training"]);
+    add(`${metric} by round`, BY_ROUND, series);
+    // Runs that differ in compression differ by orders of magnitude.
+    const totals = runs.map((run) => run.status.bytes.up + run.status.bytes.down).filter(Boolean);
+    add(`${metric} by bytes`, { ...BY_BYTES, log: Math.max(...totals) > 10 * Math.min(...totals) }, series);
+  }
+  add("bytes so far", BY_ROUND, [["bytes/down", "down"], ["bytes/up", "up"]], { bytes: true, fromZero: true });
+  const outcomes = [["updates/accepted", "accepted"], ["updates/refused", "refused or missing"]];
+  add("updates in each round", BY_ROUND, outcomes, { fromZero: true, whole: true });
+  add("privacy spent, as ε", BY_ROUND, [["privacy/epsilon", ""]], { fromZero: true, limit: chosen.status.privacy?.budget_epsilon });
+  const measured = new Set(runs.flatMap((run) => Object.keys(run.curves)).filter((name) => name.startsWith("measurements/")));
+  for (const name of [...measured].slice(0, MAX_MEASUREMENTS)) add(name.slice("measurements/".length), BY_ROUND, [[name, ""]]);
+
+  const spread = chosen.status.summary?.spread;
+  if (spread) {
+    const [x, y] = [0, 1].map((column) => spread.histogram.map((bin) => bin[column]));
+    const line = { x, y, label: runs.length > 1 ? chosen.status.name : "", colour: COLOURS[runs.indexOf(chosen)], bars: true };
+    const axis = { title: "score on a device's own data", hover: "%{x}" };
+    charts.push({ title: `devices by their ${spread.metric}`, x: axis, lines: [line], fromZero: true, whole: true });
+  }
+  return charts;
+}
+
+function trace(line, chart) {
+  const label = line.label.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
+  const hovertemplate = `${chart.bytes ? "%{y:.3s}B" : "%{y:.4~r}"} at ${chart.x.hover}<extra>${label}</extra>`;
+  const { x, y, colour: color } = line;
+  if (line.bars) return { type: "bar", x, y, marker: { color }, hovertemplate };
+  const style = { color, width: line.dashed ? 1.5 : 2, dash: line.dashed ? "dot" : "solid" };
+  return { x, y, mode: x.length > 30 ? "lines" : "lines+markers", line: style, marker: { size: 5 }, hovertemplate };
+}
+
+function layout(chart) {
+  const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
+  const most = (key) => Math.max(...chart.lines.map((line) => Math.max(...line[key])));
+  const axis = (bytes, everyOne) => ({
+    gridcolor: colour("--line"),
+    zeroline: false,
+    automargin: true,
+    fixedrange: matchMedia("(pointer: coarse)").matches, // a finger on a chart scrolls the page
+    ...(bytes && { tickformat: ".3~s", ticksuffix: "B" }),
+    ...(everyOne && { dtick: 1 }),
+  });
+  const limit = { type: "line", xref: "paper", x0: 0, x1: 1, y0: chart.limit, y1: chart.limit };
+  return {
+    uirevision: "kept", // a zoom outlives new data
+    margin: { l: 10, r: 10, t: 6, b: 10 },
+    font: { family: "system-ui, sans-serif", color: colour("--faint") },
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    showlegend: false,
+    hoverlabel: { bgcolor: colour("--card"), font: { color: colour("--ink") } },
+    xaxis: {
+      ...axis(chart.x.bytes, chart.x === BY_ROUND && most("x") < 8),
+      ...(chart.x.log ? { type: "log", dtick: 1 } : { type: "linear" }),
+      title: { text: chart.x.title, standoff: 6, font: { size: 12 } },
+    },
+    yaxis: { ...axis(chart.bytes, chart.whole && most("y") < 6), rangemode: chart.fromZero ? "tozero" : "normal" },
+    shapes: chart.limit ? [{ ...limit, line: { color: colour("--bad"), dash: "dash", width: 1.5 }, label: { text: "budget", yanchor: "top" } }] : [],
+  };
+}
+
+const chartCards = new Map();
+
+function drawCharts(runs, chosen) {
+  const charts = chartsOf(runs, chosen);
+  const cards = charts.map(({ title }, at) => {
+    const key = `${at} ${title}`;
+    const parts = () => [el("h2", {}, title), el("div", { class: "plot" }), el("div", { class: "legend note" })];
+    if (!chartCards.has(key)) chartCards.set(key, el("section", { class: "card" }, ...parts()));
+    return chartCards.get(key);
+  });
+  for (const [key, card] of chartCards) {
+    if (cards.includes(card)) continue;
+    Plotly.purge(card.querySelector(".plot"));
+    chartCards.delete(key);
+  }
+  fill($("#charts"), ...cards);
+  charts.forEach((chart, at) => {
+    const traces = chart.lines.map((line) => trace(line, chart));
+    Plotly.react(cards[at].querySelector(".plot"), traces, layout(chart), { displayModeBar: false, responsive: true });
+    const entries = chart.lines.filter((line) => line.label).map((line) => el("span", {}, swatch(line.colour, line.dashed), line.label));
+    fill(cards[at].querySelector(".legend"), ...entries);
+  });
+}

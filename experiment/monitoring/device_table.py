@@ -1,0 +1,51 @@
+"""One row a device, from what the coordinator saw of it, the history and the list of suspects."""
+
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+
+from ..live import MAX_DEVICE_ROWS, DeviceRow
+from ..run_folder import RoundRecord
+from ..suspects import Suspect
+
+
+class Row(msgspec.Struct, array_like=True, gc=False):
+    """The page takes these in this order."""
+
+    name: str
+    state: str = ""
+    hardware: str = ""
+    up_bytes: int | None = None
+    down_bytes: int | None = None
+    last_round: int | None = None
+    refusals: int = 0
+    last_refusal: str = ""
+    clipped: int = 0
+    suspicion: float = 0.0
+    suspected_of: str = ""
+
+
+def device_table(
+    seen: Iterable[DeviceRow], history: Sequence[RoundRecord], suspects: Mapping[str, Suspect], *, live: bool
+) -> list[Row]:
+    """The most troubled first. Unless the run is `live`, nobody knows who is online."""
+    rows = {device.name: Row(*msgspec.structs.astuple(device)) for device in seen}
+    for row in () if live else rows.values():
+        row.state = "revoked" if row.state == "revoked" else ""
+
+    def row_of(name: str) -> Row:
+        return rows.get(name) or rows.setdefault(name, Row(name))
+
+    for record in history:
+        for name, why in record.refused.items():
+            row = row_of(name)
+            row.refusals, row.last_refusal = row.refusals + 1, f"Round {record.round}: {why}"
+        for name in record.clipped:
+            row_of(name).clipped += 1
+    for name, suspect in suspects.items():
+        row = row_of(name)
+        row.suspicion, row.suspected_of = round(suspect.score, 3), suspect.reason
+        if suspect.standing == "dropped" and row.state != "revoked":
+            row.state = "dropped"
+    return heapq.nsmallest(MAX_DEVICE_ROWS, rows.values(), lambda row: (-row.suspicion, -row.refusals))
