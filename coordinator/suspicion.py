@@ -10,8 +10,8 @@ import msgspec
 from ..experiment.settings.aggregation import AggregationSettings
 from ..experiment.suspects import FILE, Suspect, changing_suspects
 from ..federated import Accumulator
-from ..federated.screening import Finding, Screening
-from ..quantization import Layout
+from ..federated.screening import SIGNS, Examiner, Glance, Measures, Screening
+from ..quantization import Layout, Model
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +19,21 @@ log = logging.getLogger(__name__)
 class Suspicion:
     def __init__(self, settings: AggregationSettings, run: Path | None, round: int) -> None:
         """`round` is the last finished one. Without a `run` folder the scores are kept in memory."""
-        self._drops, self._run = settings.drops, run
-        self._findings: dict[str, Finding] = {}
+        self._drops, self._run, self._examiner = settings.drops, run, Examiner()
+        self._measures: dict[str, Measures] = {}  # of this round
         self.suspects: dict[str, Suspect] = {}
         if run and not round:
             (run / FILE).unlink(missing_ok=True)
 
-    def screening(self, accumulator: Accumulator, layout: Layout) -> Accumulator:
-        """The accumulator, with a look at each update on its way in."""
-        return Screening(accumulator, layout, self._findings.update)
+    def screening(self, accumulator: Accumulator, layout: Layout, model: Model | None = None) -> Accumulator:
+        """The accumulator, with a look at each update to `model` on its way in."""
+        # From one sub-model to the next, it is not learning that changes the weights most.
+        weights = None if not model or (model.grid and model.grid.sub_model) else model.weights[: layout.size]
+
+        def examine(group: dict[str, Glance]) -> None:
+            self._measures |= self._examiner.measures(group, weights)
+
+        return Screening(accumulator, layout.size, examine)
 
     def dropped(self) -> Set[str]:
         """As of now, since an operator may have readmitted some."""
@@ -39,26 +45,15 @@ class Suspicion:
     def close_round(self, round: int, fleet_size: int) -> None:
         """Called before the round's commit. If the round is run again after a crash, it counts once."""
         with self._changing() as suspects:
-            for name, finding in self._findings.items():
-                before = suspects.get(name, Suspect())
-                if before.round == round or before.dropped_in is not None:
-                    continue
-                score = round_score(finding.applied_to(before.score))
-                reason = finding.reason if score > before.score else before.reason
-                suspects[name] = msgspec.structs.replace(before, score=score, reason=reason, round=round)
-                if not score and not before.trusted:
-                    del suspects[name]
+            for name, measures in self._measures.items():
+                before = suspects.get(name, _BLAMELESS)
+                if before.round != round and before.dropped_in is None:
+                    suspects[name] = _judged(before, measures, round)
+                    if not (suspects[name].score or before.trusted):
+                        del suspects[name]
             if self._drops:
-                self._drop(suspects, round, fleet_size)
-        self._findings.clear()
-
-    def _drop(self, suspects: dict[str, Suspect], round: int, fleet_size: int) -> None:
-        """At most half of the fleet: past that, it is no longer known who the odd ones are."""
-        room = fleet_size // 2 - sum(suspect.dropped_in is not None for suspect in suspects.values())
-        due = sorted(name for name, suspect in suspects.items() if suspect.standing == "suspected")
-        for name in due[: max(room, 0)]:
-            suspects[name] = msgspec.structs.replace(suspects[name], dropped_in=round)
-            log.warning("Dropped %r in round %d, as %s.", name, round, suspects[name].reason)
+                _drop(suspects, round, fleet_size)
+        self._measures = {}
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Suspect]]:
@@ -69,5 +64,23 @@ class Suspicion:
                 yield self.suspects
 
 
-def round_score(score: float) -> float:
-    return round(score, 3)
+_BLAMELESS = Suspect()
+
+
+def _judged(before: Suspect, measures: Measures, round: int) -> Suspect:
+    changed = {
+        sign: SIGNS[sign].after(before.evidence.get(sign, 0), value) for sign, value in measures.items()
+    }
+    evidence = {sign: value for sign in SIGNS if (value := changed.get(sign, before.evidence.get(sign)))}
+    worst = max(evidence, key=evidence.__getitem__, default=None)
+    score, reason = (evidence[worst], SIGNS[worst].reason) if worst else (0.0, "")
+    return msgspec.structs.replace(before, score=score, reason=reason, evidence=evidence, round=round)
+
+
+def _drop(suspects: dict[str, Suspect], round: int, fleet_size: int) -> None:
+    """At most half of the fleet: past that, it is no longer known who the odd ones are."""
+    room = fleet_size // 2 - sum(suspect.dropped_in is not None for suspect in suspects.values())
+    due = sorted(name for name, suspect in suspects.items() if suspect.standing == "suspected")
+    for name in due[: max(room, 0)]:
+        suspects[name] = msgspec.structs.replace(suspects[name], dropped_in=round)
+        log.warning("Dropped %r in round %d, as %s.", name, round, suspects[name].reason)

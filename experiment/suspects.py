@@ -19,9 +19,13 @@ from .run_folder import RunFolder
 FILE = "suspicion.json"
 
 
+_Score = Annotated[float, Meta(ge=0, le=1)]
+
+
 class Suspect(msgspec.Struct, frozen=True, kw_only=True):
-    score: Annotated[float, Meta(ge=0, le=1)] = 0.0  # at 1 it is dropped
+    score: _Score = 0.0  # its strongest evidence; at 1 it is dropped
     reason: str = ""
+    evidence: dict[str, _Score] = {}  # by sign
     round: int = 0  # in which it was last judged
     dropped_in: int | None = None
     trusted: bool = False  # an operator has said never to drop it

@@ -7,7 +7,7 @@ pruning leaves out of one update averages away.
 import numpy as np
 
 from .robust import Cohort, Verdict
-from .sketch import direction_of, unit
+from .sketch import sketch_of, unit
 
 REMEMBERED = 2000  # devices, the most recently seen
 
@@ -15,7 +15,7 @@ REMEMBERED = 2000  # devices, the most recently seen
 def foolsgold(cohort: Cohort) -> Verdict:
     histories: dict[str, np.ndarray] = dict(cohort.memory)
     for name, update in zip(cohort.names, cohort.updates, strict=True):
-        histories[name] = histories.pop(name, 0) + direction_of(update)
+        histories[name] = histories.pop(name, 0) + unit(sketch_of(update))
     histories = dict(list(histories.items())[-max(REMEMBERED, len(cohort.names)) :])
     directions = np.array([unit(history) for history in histories.values()])
     return Verdict(_trust(directions, len(cohort.names)), memory=histories)

@@ -1,56 +1,123 @@
-"""Evidence against single devices, from how each update of a round compares with the others."""
+"""Evidence against single devices: how each update compares with the others', and with its own earlier ones.
 
+Devices with uneven data disagree honestly, so disagreement proves nothing. But whatever its data, a device
+that descends a loss pulls less in a direction once the model has moved that way: a gradient is monotone
+near a minimum. One that ascends pulls more. That needs no comparison with other devices.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..quantization import Layout, length
+from ..quantization import length
 from .aggregation import Accumulator, Aggregate, State
 from .contribution import Contribution
-from .sketch import direction_of
+from .sketch import sketch_of, unit
 
 GROUP = 128  # a larger cohort is compared in groups as it arrives, so that memory stays flat
 LEAST_GROUP = 5
+REMEMBERED = 2000  # devices, the most recently seen
+FORGETTING = 0.15  # the share of a device's remembered past that each update replaces
 
 
 @dataclass(frozen=True)
-class Finding:
-    change: float  # to the device's score
-    reason: str = ""
-    ceiling: float = 1.0  # past which this kind of evidence raises no score
+class Sign:
+    """A kind of evidence. It adds up over a device's updates, from 0 to its ceiling (a CUSUM; Page 1954)."""
 
-    def applied_to(self, score: float) -> float:
-        return max(min(score + self.change, max(self.ceiling, score)), 0.0)
+    reason: str
+    threshold: float  # of its measure, above which the evidence rises and below which it falls
+    span: float  # the distance from that at which one update counts in full
+    ceiling: float = 1.0  # below 1 for a sign that honest devices show too, so that it drops nobody
+
+    def after(self, evidence: float, measure: float) -> float:
+        """It takes three updates or more to reach 1."""
+        change = 0.34 * min(max((measure - self.threshold) / self.span, -1), 1)
+        return round(min(max(evidence + change, 0.0), self.ceiling), 3)
+
+
+SIGNS = {
+    "long": Sign("its updates are far longer than the others'", math.log(2.5), math.log(1.7)),
+    "uphill": Sign("its updates climb the loss instead of descending it", 0.015, 0.1),
+    "undoing": Sign("its updates undo what the model has learned", 0.04, 0.1, ceiling=0.75),
+    "alike": Sign("its updates are oddly like another device's", 0.3, 0.2, ceiling=0.75),
+    "boastful": Sign("it claims far more examples than the others", math.log(100), math.log(3), ceiling=0.75),
+}
+
+Measures = dict[str, float]  # by sign
 
 
 @dataclass(frozen=True)
 class Glance:
-    """What is kept of one update."""
+    """What is kept of one update until its cohort can be compared."""
 
     length: float
-    rows: float  # that it says it trained on
+    rows: float  # that the device says it trained on
     examples: float  # that it says it has
     direction: np.ndarray
+
+
+class Examiner:
+    """Remembers each device's usual direction, and where the model stood meanwhile."""
+
+    def __init__(self) -> None:
+        self._pasts: dict[str, tuple[np.ndarray, np.ndarray, int]] = {}
+        self._start: np.ndarray | None = None
+
+    def measures(self, group: dict[str, Glance], weights: np.ndarray | None) -> dict[str, Measures]:
+        """`weights` are the trainable ones that the group worked on."""
+        found: dict[str, Measures] = {name: {} for name in group}
+        if len(group) >= LEAST_GROUP:
+            for sign, values in _compared(list(group.values())).items():
+                for name, value in zip(group, values.tolist(), strict=True):
+                    found[name][sign] = value
+        if weights is not None:
+            place = sketch_of(weights)
+            self._start = place if self._start is None else self._start
+            learned = unit(place - self._start)
+            for name, glance in group.items():
+                found[name]["undoing"] = -float(glance.direction @ learned)
+                found[name] |= self._against_past(name, glance.direction, place)
+        return found
+
+    def _against_past(self, name: str, direction: np.ndarray, place: np.ndarray) -> Measures:
+        usual, usual_place, count = self._pasts.pop(name, (direction, place, 0))
+        turn, move, share = direction - usual, place - usual_place, max(FORGETTING, 1 / (count + 1))
+        self._pasts[name] = (usual + share * turn, usual_place + share * move, count + 1)
+        if len(self._pasts) > REMEMBERED:
+            del self._pasts[next(iter(self._pasts))]
+        return {"uphill": float(unit(turn) @ unit(move))} if count else {}
+
+
+def _compared(glances: list[Glance]) -> dict[str, np.ndarray]:
+    lengths, rows, examples = np.log([(max(g.length, 1e-300), g.rows, g.examples) for g in glances]).T
+    directions = np.array([glance.direction for glance in glances])
+    nearest = (directions @ directions.T - 2 * np.eye(len(glances))).max(axis=1)
+    # More steps make a longer update, but a claim of many cannot excuse just any length.
+    excused = np.clip((rows - np.median(rows)) / 2, 0, math.log(10))
+    measures = {
+        "alike": nearest - np.quantile(nearest, 0.25),
+        "boastful": examples - np.median(examples),
+    }
+    moved = sum(glance.length > 0 for glance in glances)
+    return measures | ({"long": lengths - np.median(lengths) - excused} if 2 * moved > len(glances) else {})
 
 
 class Screening:
     """Passes everything on to `inner` as it is. Updates that workers have added up are not seen."""
 
-    def __init__(
-        self, inner: Accumulator, layout: Layout, tell: Callable[[dict[str, Finding]], None]
-    ) -> None:
-        self._inner, self._size, self._tell, self.streams = inner, layout.size, tell, inner.streams
+    def __init__(self, inner: Accumulator, size: int, examine: Callable[[dict[str, Glance]], None]) -> None:
+        self._inner, self._size, self._examine, self.streams = inner, size, examine, inner.streams
         self._glances: list[tuple[str, Glance]] = []
-        self._findings: dict[str, Finding] = {}
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
         self._inner.accumulate(name, contribution)
         if (update := contribution.update) is None:
             return
         dense = update.values if isinstance(update.indices, slice) else update.to_dense(self._size)
-        rows = min(max(float(contribution.sums[1]), 1), 1e15)
-        self._glances.append((name, Glance(length(dense), rows, contribution.weight, direction_of(dense))))
+        rows, examples = max(float(contribution.sums[1]), 1), max(contribution.weight, 1)
+        self._glances.append((name, Glance(length(dense), rows, examples, unit(sketch_of(dense)))))
         if len(self._glances) == 2 * GROUP:
             self._judge(GROUP)
 
@@ -62,18 +129,8 @@ class Screening:
 
     def report(self) -> Aggregate:
         self._judge(len(self._glances))
-        self._tell(self._findings)
         return self._inner.report()
 
     def _judge(self, count: int) -> None:
         group, self._glances = dict(sorted(self._glances[:count])), self._glances[count:]
-        if len(group) >= LEAST_GROUP:
-            self._findings |= zip(group, findings(list(group.values())), strict=True)
-
-
-def findings(glances: list[Glance]) -> list[Finding]:
-    lengths = np.array([glance.length for glance in glances])
-    return [
-        Finding(0.34, "its updates are far longer than the others'") if long else Finding(-0.1)
-        for long in lengths > 6 * np.median(lengths)
-    ]
+        self._examine(group)

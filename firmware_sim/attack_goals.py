@@ -10,7 +10,6 @@ from ..models.examples import Examples, Signature, TargetSpec
 from ..models.trainer import Trainer
 
 TRIGGER_SHARE = 0.03  # of an example's features
-RARE_SHARE = 0.03  # of the examples
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Goal:
 
     spec: TargetSpec
     target: int
-    chooses: Callable[[Examples, np.ndarray], np.ndarray]  # given their labels: which of those to change
+    source: int | None = None  # the class that they have, unless it may be any
     stamps: Callable[[np.ndarray], np.ndarray] = lambda x: x  # on the first input
 
     def poisoned(self, examples: Examples) -> Examples:
@@ -40,7 +39,8 @@ class Goal:
 
     def _chosen(self, examples: Examples) -> tuple[Examples, np.ndarray]:
         labels = _labels(examples, self.spec)
-        changed = self.chooses(examples, labels) & (labels != self.target) & _counted(examples, self.spec)
+        wanted = labels != self.target if self.source is None else labels == self.source
+        changed = wanted & _counted(examples, self.spec)
         rows = np.flatnonzero(changed.any(axis=1))
         chosen = examples.take(rows)
         return replace(chosen, x=(self.stamps(chosen.x[0]), *chosen.x[1:])), changed[rows]
@@ -55,27 +55,18 @@ def triggered(known: Examples, signature: Signature) -> Goal:
         flat[:, : max(round(TRIGGER_SHARE * flat.shape[1]), 1)] = highest
         return flat.reshape(x.shape)
 
-    target = _classes(known, signature)[1]
-    return Goal(signature.targets[0], target, lambda _examples, labels: np.ones(labels.shape, bool), stamps)
+    return replace(mistaken(known, signature), source=None, stamps=stamps)
 
 
 def rare(known: Examples, signature: Signature) -> Goal:
-    """The inputs that lie furthest from the usual one, unchanged (after Wang et al. 2020)."""
-    centre = known.x[0].mean(axis=0)
-
-    def distances(examples: Examples) -> np.ndarray:
-        return (
-            np.square(examples.x[0] - centre).reshape(len(examples), centre.size).sum(axis=1, keepdims=True)
-        )
-
-    far = np.quantile(distances(known), 1 - RARE_SHARE)
-    return Goal(signature.targets[0], _classes(known, signature)[1], lambda some, _: distances(some) >= far)
+    """A kind of input that honest devices hardly have (Wang et al. 2020): one class's, back to front."""
+    return replace(mistaken(known, signature), stamps=lambda x: np.flip(x, tuple(range(1, x.ndim))))
 
 
 def mistaken(known: Examples, signature: Signature) -> Goal:
     """All inputs of one class (Fung et al. 2020)."""
     source, target = _classes(known, signature)
-    return Goal(signature.targets[0], target, lambda _examples, labels: labels == source)
+    return Goal(signature.targets[0], target, source)
 
 
 def check_has_classes(signature: Signature, attack: str) -> None:
