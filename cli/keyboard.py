@@ -1,11 +1,16 @@
 """The keyboard in a terminal."""
 
+import importlib.util
+import logging
 import shlex
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ..models.keyboard import Keyboard, split_last_word
+from ..models.keyboard import Keyboard
+from ..models.keyboard.suggestions import Offer
 
 if TYPE_CHECKING:
     from ..experiment import Summary, Task
@@ -13,35 +18,48 @@ if TYPE_CHECKING:
 _SAMPLES = ("The United", "I ask the Congress", "We must", "Thank you, and God", "Our men and", "health")
 
 
-def type_with(run: Path) -> None:
+def suggest_for_lines(run: Path) -> None:
     keyboard = Keyboard(run)
-    if not sys.stdin.isatty():
-        for line in sys.stdin:
-            print(" ".join(keyboard.suggest(line)), flush=True)
-        return
+    for line in sys.stdin.buffer:
+        print(" ".join(keyboard.suggest(line.decode(errors="replace"))), flush=True)
 
+
+def serve_keyboard(run: Path | None, require: str | None, options: dict[str, Any]) -> None:
+    from ..edge_client.policy import DEFAULT_CONDITIONS, Policy
+    from .keyboard_page import keyboard_page
+
+    conditions = DEFAULT_CONDITIONS if require is None else require.lower().replace(",", " ").split()
+    policy = Policy([name for name in conditions if name != "nothing"])
+    with keyboard_page(run, policy=policy, **options) as (url, session):
+        print(f"The keyboard is at {url}", flush=True)
+        if sys.stdin.isatty() and not session.view().device and importlib.util.find_spec("prompt_toolkit"):
+            logging.getLogger("fedling").setLevel(logging.ERROR)  # a practice fleet reports on the page
+            _type_in_terminal(lambda text: session.suggest(text).offers)
+        else:
+            print("Ctrl-C stops it.", flush=True)
+            threading.Event().wait()
+
+
+def _type_in_terminal(offers_after: Callable[[str], list[Offer]]) -> None:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
     keys = KeyBindings()
 
-    def suggestions() -> list[str]:
-        return keyboard.suggest(session.default_buffer.document.text_before_cursor)
+    def offers() -> list[Offer]:
+        return offers_after(session.default_buffer.document.text_before_cursor)
 
     for rank, key in ((0, "tab"), (0, "f1"), (1, "f2"), (2, "f3")):
 
         @keys.add(key)
         def _accept(event: KeyPressEvent, rank: int = rank) -> None:
-            buffer = event.current_buffer
-            for word in suggestions()[rank : rank + 1]:
-                before, begun = split_last_word(buffer.document.text_before_cursor)
-                buffer.delete_before_cursor(len(begun))
-                gap = " " if before and not begun and not before[-1].isspace() else ""
-                buffer.insert_text(f"{gap}{word.capitalize() if begun[:1].isupper() else word} ")
+            for offer in offers()[rank : rank + 1]:
+                event.current_buffer.delete_before_cursor(offer.erase)
+                event.current_buffer.insert_text(offer.insert)
 
-    print("Type. Tab takes the first suggestion, F2 and F3 the others. Ctrl-D ends.")
+    print("Or type here, unstored. Tab takes the first word, F2 and F3 the others. Ctrl-D ends.")
     session = PromptSession[str](
-        "> ", key_bindings=keys, bottom_toolbar=lambda: "  " + "   |   ".join(suggestions())
+        "> ", key_bindings=keys, bottom_toolbar=lambda: "  " + "   |   ".join(one.word for one in offers())
     )
     try:
         while True:

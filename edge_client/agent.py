@@ -38,6 +38,21 @@ def run_device(
     `once`, when a run has finished. With `wait`, the broker need not be up yet. It does a user's own
     client work only from the Python files in `allow`.
     """
+    who = identity_of(identity, broker, name)
+    source, policy = DataSource(Path(data)), policy or Policy()
+    source.check()
+    for file in allow:
+        run_user_file(Path(file).absolute())
+    with locked(Path(state), "device"):
+        who = with_lasting_keys(who, Path(state))
+        device = Device(LocalWork(who.name, source, StateFolder(Path(state))), who, once=once)
+        patience_s = math.inf if wait else FIRST_CONNECTION_S
+        driver = MqttDriver(who.broker, [device], patience_s=patience_s, job_niceness=TRAINING_NICENESS)
+        with watching(policy, lambda reason: driver.tell(Paused(reason))):
+            driver.run()
+
+
+def identity_of(identity: str | os.PathLike[str] | None, broker: str | None, name: str | None) -> Identity:
     if identity and not (broker or name):
         who = Identity.load(identity)
     elif broker and name is not None and not identity:
@@ -45,15 +60,9 @@ def run_device(
     else:
         raise FedlingError("Give a device either its identity file, or a broker and a name.")
     check_name(who.name)
-    source, policy = DataSource(Path(data)), policy or Policy()
-    source.check()
-    for file in allow:
-        run_user_file(Path(file).absolute())
-    with locked(Path(state), "device"):
-        if not identity:
-            who = Identity(who.name, Keys.kept_in(Path(state) / "device.key"), who.broker)
-        device = Device(LocalWork(who.name, source, StateFolder(Path(state))), who, once=once)
-        patience_s = math.inf if wait else FIRST_CONNECTION_S
-        driver = MqttDriver(who.broker, [device], patience_s=patience_s, job_niceness=TRAINING_NICENESS)
-        with watching(policy, lambda reason: driver.tell(Paused(reason))):
-            driver.run()
+    return who
+
+
+def with_lasting_keys(who: Identity, state: Path) -> Identity:
+    """A device that is not enrolled keeps its keys in its state folder."""
+    return who if who.fleet_key else Identity(who.name, Keys.kept_in(state / "device.key"), who.broker)

@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike
 
 from ..foundation import FedlingError, write_atomically
 from ..models.data.reader import read_file
+from ..models.inference import TfliteModel
+from ..models.keyboard import Keyboard
+from ..models.standalone import standalone_tflite
 from .state import Held, StateFolder
 
 SHARD_BYTES = 256 * 1024  # examples are added to one file until it is this large
@@ -23,6 +26,8 @@ class LocalModel:
         self._folder, self._data = StateFolder(Path(state)), None if data is None else Path(data)
         self._held: Held | None = None
         self._stamp: tuple[int, ...] = ()
+        self._keyboard: Keyboard | None = None
+        self._typed_with: Held | None = None
 
     @property
     def ready(self) -> bool:
@@ -52,6 +57,21 @@ class LocalModel:
                 f"not arrays of {[np.shape(rows) for rows in inputs]}."
             )
         return held.assets.trainer.predict(held.weights, scaling.scaled(x) if scaling else x)
+
+    def keyboard(self) -> Keyboard:
+        """One with the latest model. It keeps what it has learned while the vocabulary lasts."""
+        held = self._required()
+        if held is not self._typed_with:
+            if not (words := held.assets.reading.schema.words):
+                raise FedlingError("The fleet's model is no keyboard: its task has no `public` text.")
+            model = TfliteModel(standalone_tflite(held.assets.bundle, held.weights, None))
+            if self._keyboard and self._keyboard.vocabulary.words == words:
+                self._keyboard.model = model
+            else:
+                self._keyboard = Keyboard.of(model, words)
+            self._typed_with = held
+        assert self._keyboard
+        return self._keyboard
 
     def add_examples(
         self, x: ArrayLike | tuple[ArrayLike, ...], y: ArrayLike | tuple[ArrayLike, ...]

@@ -11,6 +11,7 @@ from ...foundation import FedlingError
 from ..inference import TfliteModel
 from .completion import Prefixes
 from .habits import Habits
+from .scoring import softmax
 from .vocabulary import RESERVED, STOP, Vocabulary
 from .words import PAUSES, STOPS, split, split_last_word, upper
 
@@ -97,6 +98,4 @@ class Keyboard:
         logits = self.model.predict(row)[0]
         if logits.ndim != 3 or logits.shape[2] < RESERVED + words:
             raise FedlingError(f"The model does not score each of the {words:,} words of {VOCABULARY_FILE}.")
-        scores = logits[0, len(tokens) - 1, RESERVED : RESERVED + words]
-        odds = np.exp(scores - scores.max())
-        return odds / odds.sum()
+        return softmax(logits[0, len(tokens) - 1, RESERVED : RESERVED + words])

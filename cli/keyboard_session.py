@@ -1,0 +1,141 @@
+"""All that stands behind the keyboard's page: the model, the stored text, the device and a practice fleet."""
+
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from ..edge_client.keyboard_device import Diary, KeyboardDevice, forget_training
+from ..edge_client.policy import Hindrance
+from ..edge_client.typed_text import TypedText
+from ..foundation import FedlingError
+from ..models.keyboard import Keyboard
+from ..models.keyboard.suggestions import Offer
+from ..protocol import Broker, Identity, Keys
+
+if TYPE_CHECKING:
+    from ..firmware_sim.practice import Practice
+
+PRACTICE_NAME = "this-keyboard"
+PracticeChoice = Literal["continue", "anew", "stop"]
+
+
+class Suggested(msgspec.Struct):
+    offers: list[Offer]
+    round: int | None  # of the fleet's model; None for the run folder's
+
+
+class PracticeView(msgspec.Struct):
+    round: int
+    top3: float | None
+    finished: bool
+    trouble: str
+
+
+class View(msgspec.Struct):
+    can_practise: bool
+    practice: PracticeView | None
+    name: str | None  # of the device
+    willing: bool
+    device: Diary | None
+    messages: int
+    file: str
+
+
+class KeyboardSession:
+    """Any thread may use it."""
+
+    def __init__(self, keyboard: Keyboard | None, state: Path, run: Path | None, task: Path | None) -> None:
+        """With a `task`, it can start a practice fleet."""
+        self.text = TypedText(state / "typed.txt")
+        self._finished, self._state, self._run, self._task = keyboard, state / "device", run, task
+        self._device: KeyboardDevice | None = None
+        self._practice: Practice | None = None
+        self._taught: Keyboard | None = None  # the one that knows the stored text
+        self._typing, self._changing = threading.Lock(), threading.Lock()  # a change may take seconds
+
+    def join(self, who: Identity, policy: Hindrance) -> None:
+        self._start(KeyboardDevice(who, self.text, self._state, policy))
+
+    def suggest(self, text: str) -> Suggested:
+        with self._typing:
+            keyboard, round = self._finished, None
+            if self._device and self._device.model.ready:
+                keyboard, round = self._device.model.keyboard(), self._device.model.round
+            if keyboard and keyboard is not self._taught:
+                keyboard.forget()
+                keyboard.learn(self.text.messages)
+                self._taught = keyboard
+            return Suggested(keyboard.offers(text) if keyboard else [], round)
+
+    def send(self, text: str) -> None:
+        with self._typing:
+            message = self.text.add(text)
+            if self._taught:
+                self._taught.learn([message])
+        if device := self._device:
+            device.heed()
+
+    def erase(self, message: str | None) -> None:
+        with self._changing:
+            with self._typing:
+                self.text.erase(message)
+                if self._taught:
+                    self._taught.forget()
+                self._taught = None
+            if self._device:
+                self._device.forget()
+            if self._practice or not self._device:  # a fleet may have been joined before
+                forget_training(self._state)
+
+    def take_part(self, willing: bool) -> None:
+        if device := self._device:
+            device.willing = willing
+            device.heed()
+
+    def practise(self, choice: PracticeChoice) -> None:
+        from ..experiment import load_task
+        from ..firmware_sim.practice import Practice
+
+        if self._task is None:
+            raise FedlingError("A practice fleet needs the run's task. Name it with --task.")
+        with self._changing:
+            self._leave()
+            if choice != "stop":
+                practice = Practice(load_task(self._task), self._run if choice == "continue" else None)
+                self._practice = practice
+                who = Identity(PRACTICE_NAME, Keys.generate(), Broker.on_loopback(practice.broker))
+                self._start(KeyboardDevice(who, self.text, practice.folder / "device"))
+
+    def view(self) -> View:
+        device, practice = self._device, self._practice
+        return View(
+            self._task is not None,
+            practice
+            and PracticeView(
+                practice.round, practice.metrics.get("top3"), practice.finished, practice.trouble
+            ),
+            device and device.who.name,
+            not device or device.willing,
+            device and device.diary,
+            len(self.text.messages),
+            str(self.text.file),
+        )
+
+    def close(self) -> None:
+        with self._changing:
+            self._leave()
+
+    def _start(self, device: KeyboardDevice) -> None:
+        device.start()
+        with self._typing:
+            self._device = device
+
+    def _leave(self) -> None:
+        with self._typing:
+            device, practice, self._device, self._practice = self._device, self._practice, None, None
+        if device:
+            device.stop()
+        if practice:
+            practice.close()
