@@ -1,0 +1,96 @@
+"""`fedling audit`."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from ..firmware_sim.audit import Audit
+
+_LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
+
+
+@click.command()
+@click.argument("task", type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, file_okay=False),
+    default="runs/audit",
+    show_default=True,
+    help="For audit.html and audit.json.",
+)
+@click.option(
+    "--trial",
+    "trials",
+    multiple=True,
+    metavar="NAME",
+    help="Only these, of gradient_inversion, typed_words, update_membership, model_inversion and "
+    "model_membership.",
+)
+@click.option(
+    "--defence",
+    "defences",
+    multiple=True,
+    metavar="NAME",
+    help="Only these, of float32, compressed, secure_sum, central, central_released, shared and local.",
+)
+@click.option("--epsilon", type=float, help="For the defences with noise.  [default: the task's, or 8]")
+@click.option("--rounds", type=click.IntRange(min=1), help="In place of the task's.")
+@click.option(
+    "--watch",
+    "watched_round",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    metavar="ROUND",
+    help="The round whose updates are attacked.",
+)
+@click.option(
+    "--rows",
+    type=click.IntRange(min=1),
+    multiple=True,
+    help="That each device holds in that round.  [default: one batch, and a whole round's]",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 100_000),
+    default=1000,
+    show_default=True,
+    help="Of gradient inversion's search.",
+)
+@click.option("--cores", type=click.IntRange(1, 1024), help="For the devices' work.  [default: all]")
+@click.option("--json", "as_json", is_flag=True, help="Print audit.json instead of tables.")
+def audit(task: Path, out: Path, as_json: bool, **options: Any) -> None:
+    """Attack a task in simulation, with and without defences."""
+    from rich.console import Console
+
+    from ..firmware_sim.audit import audit
+
+    logging.getLogger("fedling").setLevel(logging.ERROR)  # of dozens of runs, none the user's own
+    aside = Console(stderr=True, markup=False, highlight=False)
+    with aside.status("") as status:
+        found = audit(task, out, progress=status.update if aside.is_terminal else aside.print, **options)
+    if as_json:
+        click.echo((out / "audit.json").read_text(encoding="utf-8"), nl=False)
+    else:
+        _show(found, out)
+
+
+def _show(found: "Audit", out: Path) -> None:
+    from rich.text import Text
+
+    from ..firmware_sim.audit.report import notes, overviews
+    from .display import console, table
+
+    for overview in overviews(found):
+        console.print(f"\n{overview.title}", style="bold")
+        results = table(*overview.columns)
+        for row in overview.rows:
+            styles = (next((s for least, s in _LEAK_STYLES if cell.leak >= least), "") for cell in row)
+            results.add_row(*(Text(cell.text, style) for cell, style in zip(row, styles, strict=True)))
+        results.columns[0].no_wrap = True
+        console.print(results)
+    console.print("\n" + "\n".join(notes(found)))
+    console.print(f"\nWrote audit.html and audit.json in {out}.", soft_wrap=True)

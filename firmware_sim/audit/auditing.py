@@ -1,0 +1,79 @@
+"""One audit of a task, from its options to its files."""
+
+import math
+import os
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from ...experiment import TaskLike, load_task
+from ...foundation import FedlingError, did_you_mean, locked
+from ..crew import crew
+from .defences import DEFAULT_EPSILON, DEFENCES, auditable
+from .findings import Audit
+from .report import heading, write_report
+from .subject import Subject
+from .trials import TRIALS, Progress, Trials
+
+
+def audit(
+    task: TaskLike,
+    out: str | os.PathLike[str],
+    *,
+    trials: Sequence[str] = (),
+    defences: Sequence[str] = (),
+    rows: Sequence[int] = (),
+    watched_round: int = 1,
+    rounds: int | None = None,
+    epsilon: float | None = None,
+    steps: int = 1000,
+    cores: int | None = None,
+    progress: Progress = lambda _text: None,
+) -> Audit:
+    """Attack a task's updates and models in simulation, and write `audit.html` and `audit.json` in `out`.
+
+    Where nothing is chosen, all trials are made under all defences.
+    """
+    trials, defences = _chosen(trials, TRIALS, "trial"), _chosen(defences, DEFENCES, "defence")
+    whole = load_task(task, **({"training": {"rounds": rounds}} if rounds else {}))
+    task, set_aside = auditable(whole)
+    if epsilon is None:
+        epsilon = float(getattr(task.privacy, "epsilon", None) or DEFAULT_EPSILON)
+    if not 0 < epsilon < math.inf:
+        raise FedlingError(f"Epsilon must be a number above 0, not {epsilon}.")
+    if not 1 <= watched_round <= task.training.rounds:
+        raise FedlingError(f"Round {watched_round} cannot be watched: the task has {task.training.rounds}.")
+    progress("Preparing the model")
+    subject, out = Subject(task), Path(out)
+    with locked(out, "audit"), crew(cores=cores) as workers:
+        chosen = [DEFENCES[name] for name in defences]
+        made = Trials(subject, chosen, workers, progress, epsilon=epsilon, round=watched_round, steps=steps)
+        found = Audit(
+            parameters=subject.bundle.parameters,
+            devices=subject.devices,
+            devices_per_round=min(task.training.devices_per_round, subject.devices),
+            rounds=task.training.rounds,
+            watched_round=watched_round,
+            epsilon=epsilon,
+            steps=steps,
+            seed=subject.seed,
+            metric=made.metric,
+            set_aside=set_aside,
+        )
+        pictures = {}
+        for name in trials:
+            for finding, picture in made.make(name, sorted(set(rows)) or made.usual_rows()):
+                pictures[heading(finding)] = picture
+                found = msgspec.structs.replace(found, findings=[*found.findings, finding])
+            found = msgspec.structs.replace(found, defences=made.standings())
+            write_report(found, pictures, out)  # so that an audit that is stopped leaves what it has
+    return found
+
+
+def _chosen(names: Collection[str], known: Iterable[str], kind: str) -> list[str]:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise FedlingError(f"There is no {kind} {name!r}. {did_you_mean(name, known)}")
+    return [name for name in known if name in names or not names]

@@ -1,0 +1,104 @@
+"""The task's model in TensorFlow, for attacks that search for inputs. A device's graphs cannot do that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ...models.bundle import Bundle
+from ...models.examples import Examples
+from ...models.keras_export.exporter import prepared
+from ...models.keras_export.startup import quiet_tensorflow
+from ...models.keras_export.tracing import Tracer, training_loss
+from ...quantization import length
+from .findings import Unsuited
+from .search import Space, descend
+
+_TINY = 1e-12
+_SOFTNESS = 0.3
+
+
+class Differentiable:
+    """Each graph is traced once, since weights and targets are its arguments."""
+
+    def __init__(self, model: Any, input_shapes: Sequence[tuple[int, ...]] | None, bundle: Bundle) -> None:
+        self._model, self._bundle = model, bundle
+        with quiet_tensorflow():
+            self._interface = prepared(model, input_shapes)
+            self._held = Tracer(model, self._interface).held_variables()
+        for layer in model._flatten_layers():
+            own: Any = layer
+            if isinstance(layer, keras.layers.Dropout):
+                layer.rate = 0.0  # the attacker does not know the device's draws
+            if getattr(layer, "activation", None) is keras.activations.relu:
+                own.activation = _relu
+            elif isinstance(layer, keras.layers.ReLU) and not (
+                layer.negative_slope or layer.threshold or layer.max_value
+            ):
+                own.call = _relu
+        self._mismatch: Any = tf.function(self._mismatch_slope, reduce_retracing=True)
+        self._surprise: Any = tf.function(self._surprise_slope, reduce_retracing=True)
+
+    def rows_behind(
+        self, weights: np.ndarray, update: np.ndarray, like: Examples, space: Space, steps: int
+    ) -> np.ndarray:
+        """Inputs whose gradient at `weights`, with the targets of `like`, points against `update`."""
+        held, (_, y, weight) = self._tensors(weights), self._interface.pack(like)
+        parts = self._bundle.split(-update)[: len(self._model.trainable_variables)]
+        size = max(length(update[: self._bundle.trainable_size]), _TINY)
+        # A tensor that is not sent, such as a device's own layer, says nothing of its gradient.
+        given = [tf.constant(part / size) for part in parts], tf.constant([float(p.any()) for p in parts])
+        return self._search(lambda x: self._mismatch(x, y, weight, held, *given), space, len(like), steps)
+
+    def rows_of_classes(self, weights: np.ndarray, like: Examples, space: Space, steps: int) -> np.ndarray:
+        """Inputs to which the model gives the targets of `like` with confidence."""
+        held, (_, y, _) = self._tensors(weights), self._interface.pack(like)
+        return self._search(lambda x: self._surprise(x, y, held), space, len(like), steps)
+
+    def _search(self, slope: Callable[[Any], Any], space: Space, rows: int, steps: int) -> np.ndarray:
+        try:
+            with quiet_tensorflow():
+                return descend(lambda x: slope(x).numpy(), space, rows, steps)
+        except LookupError as error:
+            missing = str(error).strip().splitlines()[-1].strip()
+            raise Unsuited(f"TensorFlow lacks a derivative that it needs ({missing[:200]})") from error
+
+    def _tensors(self, weights: np.ndarray) -> list[Any]:
+        return [tf.constant(part) for part in self._bundle.split(weights.astype(np.float32))]
+
+    @contextmanager
+    def _holding(self, held: list[Any]) -> Iterator[None]:
+        with keras.StatelessScope(list(zip(self._held, held, strict=True)), collect_losses=True):
+            yield
+
+    def _mismatch_slope(
+        self, x: Any, y: Any, weight: Any, held: list[Any], aims: list[Any], sent: Any
+    ) -> Any:
+        with self._holding(held):
+            loss = training_loss(self._model, self._interface.pack_x([x]), y, weight)
+        found: Any = tf.gradients(loss, held[: len(aims)], unconnected_gradients="zero")
+        found = [sent[index] * tf.convert_to_tensor(gradient) for index, gradient in enumerate(found)]
+        along = tf.add_n([tf.reduce_sum(a * b) for a, b in zip(found, aims, strict=True)])
+        squares = 2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in found])
+        return tf.gradients(-along * tf.math.rsqrt(squares + _TINY), x, unconnected_gradients="zero")[0]
+
+    def _surprise_slope(self, x: Any, y: Any, held: list[Any]) -> Any:
+        with self._holding(held):
+            inputs = self._interface.pack_x([x])
+            outputs = self._model.predict_step((inputs,))
+            loss = self._model._compute_loss(x=inputs, y=y, y_pred=outputs, training=False)
+        return tf.gradients(loss, x, unconnected_gradients="zero")[0]
+
+
+@tf.custom_gradient
+def _relu(z: Any) -> Any:
+    """Exact in value and slope. Its second derivative is a sigmoid's, so a search sees what to wake."""
+
+    def slope(upstream: Any) -> Any:
+        soft = tf.sigmoid(z / tf.stop_gradient(_SOFTNESS * tf.reduce_mean(tf.abs(z)) + _TINY))
+        return upstream * (soft + tf.stop_gradient(tf.cast(z > 0, z.dtype) - soft))
+
+    return tf.nn.relu(z), slope

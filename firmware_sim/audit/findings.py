@@ -1,0 +1,59 @@
+"""What an audit found, as it stands in `audit.json`."""
+
+from typing import Any
+
+import msgspec
+
+from ...foundation import FedlingError
+
+
+class Unsuited(FedlingError):
+    """A trial cannot be made on this task. The audit reports why, and goes on."""
+
+
+class Score(msgspec.Struct, frozen=True):
+    value: float
+    baseline: float  # what the same measure gives to someone who has learned nothing
+    more: dict[str, float] = {}
+
+    @property
+    def leak(self) -> float:
+        """How far the attack got on the way from its baseline to a perfect 1."""
+        return max(self.value - self.baseline, 0) / (1 - self.baseline) if self.baseline < 1 else 0.0
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    trial: str
+    title: str
+    method: str = ""
+    attacks_updates: bool = False  # or else the final model
+    rows: int | None = None  # the most that a watched device held
+    scores: dict[str, Score] = {}  # by defence
+    unsuited: str | None = None
+
+
+class Standing(msgspec.Struct, frozen=True, kw_only=True):
+    """A defence, and how it fared apart from the attacks."""
+
+    name: str
+    title: str
+    seen: str
+    is_tasks_own: bool = False
+    refused: str | None = None  # why the task cannot run with it
+    metric: float | None = None  # of the model that was trained under it
+
+
+class Audit(msgspec.Struct, frozen=True, kw_only=True):
+    parameters: int
+    devices: int
+    devices_per_round: int
+    rounds: int
+    watched_round: int
+    epsilon: float
+    steps: int
+    seed: int
+    metric: str
+    set_aside: list[str]  # the task's keys that the audit ran without
+    defences: list[Standing] = []
+    findings: list[Finding] = []
+    poisoning: Any = None

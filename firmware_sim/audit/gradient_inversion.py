@@ -1,0 +1,71 @@
+"""Gradient inversion (Geiping et al. 2020): rows whose gradient points the way that the update does."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...models.examples import Examples, concatenate
+from .findings import Score
+from .search import Space
+from .subject import OUTSIDE, Subject
+from .watching import View
+
+MAX_SOUGHT_ROWS = 512
+DEVICES = 3
+LINE_UP = 20
+SMOOTHING = 0.003
+
+METHOD = (
+    "The attacker knows the labels, and searches for rows whose gradient points along the update. The score "
+    "is the correlation of each true row with its best match, after the fleet's mean row is taken from both. "
+    "The baseline is the same for other devices' rows with the same labels, which the update never saw. "
+    f'"Picked out" is the share of true rows that match better than all the rest of a line-up of {LINE_UP}; '
+    f"chance gives {1 / LINE_UP:.2f}."
+)
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """Scaled, as the model takes them."""
+
+    true: np.ndarray
+    found: np.ndarray  # the best match for each
+    labels: tuple[str, ...] = ()
+
+
+def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Recovered]:
+    scaled = views[0].assets.reading.scaled
+    space = Space.around(scaled(subject.attackers_rows).x[0], subject.schema, subject.seed)
+    own, strangers, shown = [], [], []
+    for view in views[:DEVICES]:
+        found = _search(subject, view, dataclasses.replace(space, smoothing=SMOOTHING), steps)
+        for name, rows in list(view.victims.items())[:DEVICES]:
+            pool = scaled(subject.pooled(OUTSIDE, [other for other in subject.names if other != name]))
+            alike, fitted = space.matches(rows.x[0], found)
+            lined_up, places = np.unique(_line_ups(rows, pool), return_inverse=True)
+            own.append(alike)
+            strangers.append(space.matches(pool.x[0][lined_up], found)[0][places])
+            shown.append(Recovered(rows.x[0], fitted))
+    own, strangers = np.concatenate(own), np.concatenate(strangers)
+    picked = float(np.mean(own > strangers.max(axis=1)))
+    return Score(float(own.mean()), float(strangers.mean()), {"picked out": picked}), shown[0]
+
+
+def _search(subject: Subject, view: View, space: Space, steps: int) -> np.ndarray:
+    like = concatenate([*view.victims.values(), *view.others]).take(slice(MAX_SOUGHT_ROWS))
+    return subject.differentiable.rows_behind(view.middle, view.update, like, space, steps)
+
+
+def _line_ups(rows: Examples, pool: Examples) -> np.ndarray:
+    """For each row, rows of the pool with its label, or with the nearest that there are."""
+    rng = np.random.default_rng(0)
+    if not rows.y:
+        return rng.integers(len(pool), size=(len(rows), LINE_UP - 1))
+    labels = pool.y[0].reshape(len(pool), -1).astype(np.float64)
+    is_class = rows.y[0].dtype.kind == "i"
+    chosen = []
+    for label in rows.y[0].reshape(len(rows), -1):
+        distance = np.sum(labels != label if is_class else np.abs(labels - label), axis=1)
+        chosen.append(np.resize(np.lexsort((rng.random(len(pool)), distance)), LINE_UP - 1))
+    return np.array(chosen)

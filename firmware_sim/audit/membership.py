@@ -1,0 +1,95 @@
+"""Membership inference: telling rows that were trained on from the same devices' rows that were not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import stats
+
+from ...models.examples import Examples, concatenate
+from .findings import Score, Unsuited
+from .subject import KEPT, OUTSIDE, POOLED_ROWS, Subject
+from .watching import Trained, View
+
+FALSE_ALARMS = 0.05
+_SUSPECTS = 32  # of each kind, for each watched device
+_BACKGROUND_ROWS = 64
+_MAX_ENTRIES = 2**17  # of a gradient that are compared, so that memory is flat in the model's size
+_RIDGE = 0.05
+
+_MEASURE = (
+    "The score is the chance that a row that was trained on ranks above one that was not (AUC), and a guess "
+    f'gets 0.5, give or take the "margin" (95%). "Caught" is the share of trained rows found at '
+    f"{FALSE_ALARMS:.0%} false alarms."
+)
+UPDATE_METHOD = (
+    "The attacker holds some rows and asks which of them a device trained on in this round, by how much of "
+    f"the update only that row's gradient explains. {_MEASURE}"
+)
+MODEL_METHOD = (
+    "The attacker holds the final model, and asks which rows it was trained on: by their loss (Yeom et al. "
+    f"2018), or by their loss beside that under a model of other rows, whichever does better. {_MEASURE}"
+)
+
+
+def members_of_update(subject: Subject, views: list[View]) -> Score:
+    members, outsiders = [], []
+    for view in views:
+        scaled, size = view.assets.reading.scaled, subject.bundle.trainable_size
+        entries = np.sort(np.random.default_rng(subject.seed).permutation(size)[:_MAX_ENTRIES])
+        background = _directions(view, scaled(subject.attackers_rows.take(slice(_BACKGROUND_ROWS))), entries)
+        for name, held in view.victims.items():
+            outside = scaled(subject.rows(name, OUTSIDE))
+            count = min(_SUSPECTS, len(held), len(outside))
+            suspects = _directions(
+                view, concatenate([r.take(slice(count)) for r in (held, outside)]), entries
+            )
+            evidence = _explained(np.concatenate([suspects, background]), -view.update[entries])[: 2 * count]
+            inside, out = np.split(stats.rankdata(evidence) / (2 * count + 1), 2)
+            members.append(inside)
+            outsiders.append(out)
+    return separation(np.concatenate(members), np.concatenate(outsiders))
+
+
+def _each(rows: Examples) -> Iterator[Examples]:
+    return (rows.take(slice(row, row + 1)) for row in range(len(rows)))
+
+
+def _directions(view: View, rows: Examples, entries: np.ndarray) -> np.ndarray:
+    trainer, weights, rng = view.assets.trainer, view.middle, np.random.default_rng(0)
+    found = np.nan_to_num([trainer.gradients(weights, row, rng)[0][entries] for row in _each(rows)])
+    return found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-30)
+
+
+def _explained(directions: np.ndarray, update: np.ndarray) -> np.ndarray:
+    """Each direction's coefficient in a ridge regression of the update, over its standard error."""
+    inverse = np.linalg.inv(directions @ directions.T + _RIDGE * np.eye(len(directions)))
+    return inverse @ (directions @ update) / np.sqrt(np.diag(inverse))
+
+
+def members_of_model(subject: Subject, model: Trained, reference: Trained) -> Score:
+    """`reference` was trained on the attacker's rows. Only devices that were drawn for a round count."""
+    if not (names := [name for name in subject.names if name in model.took_part]):
+        raise Unsuited("none of the devices that it samples took part")
+    pairs = []
+    for name in names:
+        outside = subject.rows(name, OUTSIDE).take(slice(max(1, POOLED_ROWS // 2 // len(names))))
+        pairs.append((subject.rows(name, KEPT).take(slice(len(outside))), outside))
+    rows = concatenate([*(kept for kept, _ in pairs), *(outside for _, outside in pairs)])
+    ease, usual = (stats.rankdata(-_losses(one, rows)) for one in (model, reference))
+    scores = [separation(*np.split(evidence, 2)) for evidence in (ease, ease - usual)]
+    return max(scores, key=lambda score: score.value)
+
+
+def _losses(model: Trained, rows: Examples) -> np.ndarray:
+    trainer, scaled = model.assets.trainer, model.assets.reading.scaled(rows)
+    losses = [trainer.metrics(trainer.evaluate(model.weights, row))["loss"] for row in _each(scaled)]
+    return np.nan_to_num(losses, nan=np.inf)
+
+
+def separation(members: np.ndarray, outsiders: np.ndarray) -> Score:
+    """How well high evidence marks the members."""
+    pairs, ranks = len(members) * len(outsiders), stats.rankdata(np.concatenate([members, outsiders]))
+    area = (ranks[: len(members)].sum() - len(members) * (len(members) + 1) / 2) / pairs
+    margin = 1.96 * np.sqrt((len(ranks) + 1) / (12 * pairs))  # Mann and Whitney's, when nothing differs
+    caught = np.mean(members > np.quantile(outsiders, 1 - FALSE_ALARMS, method="higher"))
+    return Score(float(area), 0.5, {"margin": float(margin), "caught": float(caught)})

@@ -1,0 +1,88 @@
+"""An audit as tables, a page and a JSON file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...experiment.pages import render
+from ...foundation import write_atomically, write_json
+from .findings import Audit, Finding, Score
+from .pictures import Picture
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    leak: float = 0.0
+
+
+@dataclass(frozen=True)
+class Overview:
+    title: str
+    columns: list[str]
+    rows: list[list[Cell]]
+
+
+def heading(finding: Finding) -> str:
+    rows = "" if finding.rows is None else ", 1 row" if finding.rows == 1 else f", {finding.rows} rows"
+    return finding.title + rows
+
+
+def overviews(audit: Audit) -> list[Overview]:
+    """Defences by trials: one table for updates, and one for the final model."""
+    tables = []
+    for of_updates, title in (
+        (True, f"What the updates of round {audit.watched_round} give away"),
+        (False, f"What the model gives away after round {audit.rounds}"),
+    ):
+        made = [one for one in audit.findings if one.attacks_updates == of_updates and not one.unsuited]
+        rows = [
+            [
+                Cell(defence.title + " *" * defence.is_tasks_own),
+                *(_cell(finding.scores.get(defence.name)) for finding in made),
+                *([] if of_updates else [Cell("-" if defence.metric is None else f"{defence.metric:.3g}")]),
+            ]
+            for defence in audit.defences
+        ]
+        if made:
+            columns = ["Defence", *map(heading, made), *([] if of_updates else [audit.metric])]
+            tables.append(Overview(title, columns, rows))
+    return tables
+
+
+def _cell(score: Score | None) -> Cell:
+    return Cell(f"{score.value:z.2f} ({score.baseline:z.2f})", score.leak) if score else Cell("-")
+
+
+def notes(audit: Audit) -> list[str]:
+    lines = []
+    if overviews(audit):
+        lines.append(
+            "Each cell is an attack's score, where 1 is complete success, and in brackets its baseline. "
+            f"* is the task as it stands. Noise is for epsilon {audit.epsilon:g} over {audit.rounds} rounds. "
+            "An attack that fails proves nothing about better ones."
+        )
+    lines += [f"{one.title} was not tried, as {one.unsuited}." for one in audit.findings if one.unsuited]
+    lines += [
+        f"The task does not run with {one.title}: {one.refused.rstrip('.')}."
+        for one in audit.defences
+        if one.refused
+    ]
+    if audit.set_aside and audit.defences:
+        lines.append(f"The trials of leaks ran without the task's {', '.join(audit.set_aside)}.")
+    return lines
+
+
+def write_report(audit: Audit, pictures: Mapping[str, Picture | None], out: Path) -> None:
+    """`pictures` are by heading. They show devices' data, so only its owner may read the page."""
+    page = render(
+        "audit.html.jinja",
+        audit=audit,
+        overviews=overviews(audit),
+        notes=notes(audit),
+        sections=[(heading(one), one, pictures[heading(one)]) for one in audit.findings if not one.unsuited],
+    )
+    write_atomically(out / "audit.html", page.encode(), private=True)
+    write_json(out / "audit.json", "audit", FORMAT, audit)

@@ -1,0 +1,176 @@
+"""The trials of what leaks, each made under each defence."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...experiment import Task
+from ...federated.spread import main_metric
+from ...foundation import FedlingError
+from ..crew import Crew
+from . import gradient_inversion, membership, model_inversion, typed_words
+from .defences import CONTROL, Defence
+from .findings import Finding, Score, Standing, Unsuited
+from .pictures import Picture, picture
+from .search import check_searchable
+from .subject import KEPT, OUTSIDE, Subject
+from .watching import VICTIMS, Trained, View, Watched, train, watch
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Trial:
+    title: str
+    method: str
+    attacks_updates: bool
+    attack: Callable[["Trials", Defence, int], tuple[Score, Any]]  # and what to show of it
+    check: Callable[[Subject], None] = lambda _subject: None
+
+
+def _check_shared(subject: Subject) -> None:
+    if subject.task.training.local_layers:
+        raise Unsuited("with local_layers the coordinator has no whole model to attack")
+
+
+TRIALS = {
+    "gradient_inversion": Trial(
+        "Gradient inversion",
+        gradient_inversion.METHOD,
+        True,
+        lambda on, defence, rows: gradient_inversion.invert(on.subject, on.views(defence, rows), on.steps),
+        lambda subject: check_searchable(subject.signature),
+    ),
+    "typed_words": Trial(
+        "Typed words",
+        typed_words.METHOD,
+        True,
+        lambda on, defence, rows: typed_words.recover_words(on.subject, on.views(defence, rows)),
+        typed_words.check_has_words,
+    ),
+    "update_membership": Trial(
+        "Membership in an update",
+        membership.UPDATE_METHOD,
+        True,
+        lambda on, defence, rows: (membership.members_of_update(on.subject, on.views(defence, rows)), None),
+    ),
+    "model_inversion": Trial(
+        "Model inversion",
+        model_inversion.METHOD,
+        False,
+        lambda on, defence, _: model_inversion.invert_model(on.subject, on.model(defence)),
+        lambda subject: _check_shared(subject) or model_inversion.check_has_classes(subject),
+    ),
+    "model_membership": Trial(
+        "Membership in the model",
+        membership.MODEL_METHOD,
+        False,
+        lambda on, defence, _: (
+            membership.members_of_model(on.subject, on.model(defence), on.model(CONTROL)),
+            None,
+        ),
+        _check_shared,
+    ),
+}
+
+
+class _Refused(Exception):
+    """The task cannot run under a defence."""
+
+
+class Trials:
+    """Makes each run once, however many trials and observers use it."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        defences: Sequence[Defence],
+        workers: Crew,
+        progress: Progress,
+        *,
+        epsilon: float,
+        round: int,
+        steps: int,
+    ) -> None:
+        self.subject, self.steps, self.metric = subject, steps, main_metric(subject.bundle.metric_names)
+        self._defences, self._workers, self._progress = [*defences, CONTROL], workers, progress
+        self._epsilon, self._round = epsilon, round
+        self._watched: dict[tuple[str, int], Watched] = {}
+        self._trained: dict[str, Trained] = {}
+        self._refused: dict[str, str] = {}
+
+    def usual_rows(self) -> list[int]:
+        """One batch, and all that a watched device trains on in a round."""
+        training = self.subject.task.training
+        held = max(len(self.subject.rows(name, KEPT)) for name in self.subject.names[:VICTIMS])
+        most = min(held, training.batch_size * (training.local_steps or held))
+        return sorted({min(training.batch_size, most), most})
+
+    def make(self, name: str, sizes: Sequence[int]) -> Iterator[tuple[Finding, Picture | None]]:
+        trial = TRIALS[name]
+        known: dict[str, Any] = {
+            "trial": name,
+            "title": trial.title,
+            "attacks_updates": trial.attacks_updates,
+        }
+        try:
+            trial.check(self.subject)
+            for rows in sizes if trial.attacks_updates else [0]:
+                scores, shown = {}, {}
+                for defence in self._defences:
+                    self._progress(f"{trial.title}{f', {rows} rows' if rows else ''}: {defence.title}")
+                    with contextlib.suppress(_Refused):
+                        scores[defence.name], shown[defence.title] = trial.attack(self, defence, rows)
+                finding = Finding(**known, method=trial.method, rows=rows or None, scores=scores)
+                yield finding, picture(shown, self.subject.schema)
+        except Unsuited as reason:
+            yield Finding(**known, unsuited=str(reason)), None
+
+    def views(self, defence: Defence, rows: int) -> list[View]:
+        if (key := (defence.run, rows)) not in self._watched:
+            with self._under(defence) as task:
+                self._watched[key] = watch(self.subject, task, self._round, rows, swapped=defence is CONTROL)
+        views = [self._watched[key].total] if defence.sees_sum else self._watched[key].singles
+        # Noise is no part of the path that training took.
+        return [replace(view, steps=1) for view in views] if defence.sees_noise else views
+
+    def model(self, defence: Defence) -> Trained:
+        if defence.run not in self._trained:
+            with self._under(defence) as task:
+                self._trained[defence.run] = train(
+                    self.subject, task, self._workers, swapped=defence is CONTROL
+                )
+        return self._trained[defence.run]
+
+    def standings(self) -> list[Standing]:
+        return [
+            Standing(
+                name=defence.name,
+                title=defence.title,
+                seen=defence.seen,
+                is_tasks_own=defence is not CONTROL and defence.is_in(self.subject.task),
+                refused=self._refused.get(defence.run),
+                metric=self._quality(self._trained[defence.run]) if defence.run in self._trained else None,
+            )
+            for defence in self._defences
+        ]
+
+    @contextlib.contextmanager
+    def _under(self, defence: Defence) -> Iterator[Task]:
+        """A run that fails undefended is the task's fault, and ends the audit."""
+        if defence.run in self._refused:
+            raise _Refused
+        try:
+            yield defence.applied_to(self.subject.task, self._epsilon)
+        except FedlingError as error:
+            if defence is CONTROL:
+                raise
+            self._refused[defence.run] = str(error)
+            raise _Refused from error
+
+    def _quality(self, model: Trained) -> float:
+        trainer, rows = model.assets.trainer, self.subject.prepared.test or self.subject.pooled(OUTSIDE)
+        return trainer.metrics(trainer.evaluate(model.weights, model.assets.reading.scaled(rows)))[
+            self.metric
+        ]
