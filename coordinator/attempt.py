@@ -17,6 +17,7 @@ from ..quantization import PatchHistory
 from .bookkeeper import head_for
 from .budget import Budget
 from .calls import Call
+from .quorum import LATE
 from .shards import Shards
 from .switchboard import Heard, Switchboard
 from .tally import Tally
@@ -25,7 +26,6 @@ from .worker import Batch
 PATCH_SHARE = 0.65  # of a budget that is too small for both directions
 WANTS_SHARE = 0.01  # of a budget, for pulling the chunks of an answer
 NUDGE_BYTES = 300  # a nudge and the status that answers it, beside their topics
-LATE = "it did not answer in time"
 WORKER_PATIENCE = 3  # nudges, after which an answer that has not come through a worker counts against it
 
 
@@ -154,7 +154,7 @@ class Attempt:
             down_bytes += int(WANTS_SHARE * allowance)
             self._budget.debit(name, down_bytes + allowance, now_s)
             board.left_bytes[name] = board.left_bytes.get(name, 0) + down_bytes
-        parts = [patch.content, *assets]
+        parts = [patch.content, *assets, *([call.script.letter(name)] if call.script else ())]
         if not member.model:
             self.first_download_bytes += sum(map(len, parts))
         self._sent[name] = _Sent(patch.result, allowance, int(WANTS_SHARE * sum(map(len, parts))))

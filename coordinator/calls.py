@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
 from ..experiment.assets import Assets
-from ..federated import Accumulator, Collect
+from ..federated import Accumulator, Collect, Contribution, Order
 from ..protocol import Traffic
 from ..protocol.ledger import Head, Receipt
 
@@ -15,6 +15,7 @@ MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery g
 class Audience(enum.Enum):
     DRAW = enum.auto()  # a random sample, drawn again until its quorum answers
     POLL = enum.auto()  # a random sample, asked once
+    NAMED = enum.auto()  # those of `among` that are online, asked once
     ALL = enum.auto()  # each online device that lacks the model; none need answer
     NEWCOMERS = enum.auto()  # the same, for ever, as they come
 
@@ -28,6 +29,21 @@ class Whom:
     audience: Audience
     size: int = MAX_SURVEY
     among: Callable[[str], bool] | None = None  # if so, nobody at all may be there
+    least: int = 0  # devices that a draw waits for, whatever the quorum
+    must: str | None = None  # and one that it waits for by name
+
+
+@dataclass(frozen=True)
+class Script:
+    """An exchange of a private run, in place of the aggregator's. It stands in for the accumulator too."""
+
+    order: Order
+    take: Callable[[str, bytes], None]  # an answer, which it may refuse
+    letter: Callable[[str], bytes]  # for each device
+    streams = False
+
+    def accumulate(self, name: str, contribution: Contribution) -> None:
+        self.take(name, contribution.opaque)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,8 @@ class Call:
     accepted_rounds: Mapping[str, int]
     head: Head | None = None  # of the ledger
     dropped: Set[str] = frozenset()  # devices that are not to be asked
+    is_census: bool = False  # nobody is asked: the outcome lists those who could be
+    script: Script | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,7 @@ class Outcome:
     accepted: Mapping[str, int] = field(default_factory=dict)  # the round that each was invited for
     refused: Mapping[str, str] = field(default_factory=dict)
     receipts: Mapping[str, Receipt] = field(default_factory=dict)  # of the accepted updates
+    online: Set[str] = frozenset()  # in a census
 
 
 class NobodyAnswered(Exception):

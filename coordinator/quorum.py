@@ -4,6 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
+from ..protocol.messages import OUT_OF_TIME
+
+MAX_REFUSED_ATTEMPTS = 5
+MAX_FAILED_ATTEMPTS = 1000
+LATE = "it did not answer in time"
+
+
+def is_absence(reason: str) -> bool:
+    """A device that is gone, slow or paused may do better next time."""
+    return reason in (LATE, OUT_OF_TIME) or reason.startswith("it paused")
+
 
 def share_of(share: float, count: int) -> int:
     return math.ceil(round(share * count, 6))
@@ -18,3 +29,10 @@ def commonest(refused: Mapping[str, str]) -> str:
     reason, count = Counter(refused.values()).most_common(1)[0]
     name = min(name for name, why in refused.items() if why == reason)
     return f"{name!r}{f' and {count - 1} more' if count > 1 else ''}: {reason.rstrip('.')}."
+
+
+def lacking(least: int, devices: int, key_holder: str | None = None) -> str:
+    """For a simulated fleet, which no other device will join."""
+    if key_holder:
+        return f"[privacy] key_holder names {key_holder!r}, which is none of the {devices} devices."
+    return f"A sum that hides its parts needs {least} devices, and there are {devices}."

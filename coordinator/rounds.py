@@ -17,7 +17,7 @@ from .attempt import Attempt
 from .budget import Budget
 from .buffering import Buffer
 from .calls import MAX_SURVEY, Audience, Call, Outcome, Spent
-from .quorum import commonest, share_of, shortfall
+from .quorum import MAX_FAILED_ATTEMPTS, MAX_REFUSED_ATTEMPTS, commonest, lacking, share_of, shortfall
 from .roster import Revoked, Roster, draw
 from .switchboard import Switchboard
 from .tally import Tally
@@ -30,10 +30,7 @@ SETTLE_S = 1.5  # devices that start together all get into the first draw
 MAX_SETTLE_S = 15.0
 QUIET_WAIT_S = 3.0
 REVISIT_S = 600.0  # between tries at handing the final model to a device that did not take it
-MAX_HELD_UPDATES = 64  # a larger cohort is preceded by a pilot, if its aggregator would hold every update
 PILOT_DEVICES = 24
-MAX_REFUSED_ATTEMPTS = 5
-MAX_FAILED_ATTEMPTS = 1000
 MAX_IDLE_CALLS = 64
 MAX_DEADLINE_GROWTH = 16
 
@@ -50,6 +47,7 @@ class Coordinator:
         """`fleet_size` is the number of devices to wait for, where the caller knows it."""
         self._training, self._settings = training, training.settings
         self._fleet_size = fleet_size or self._settings.wait_for_devices
+        self._simulated_size = fleet_size
         self._all_come = not (fleet_size and training.task.simulation.is_modelled)  # modelled devices sleep
         self._cohort_size = min(
             self._settings.devices_per_round, fleet_size or self._settings.devices_per_round
@@ -59,7 +57,7 @@ class Coordinator:
         self._board = Switchboard(
             identity, revoked, start.run, Traffic(start.bytes.up, start.bytes.down), expected
         )
-        training.bookkeeper.sign_as(identity, self._board.cards)
+        training.sign_as(identity, self._board.cards)
         self._history, self._budget = (
             PatchHistory(training.assets.space),
             Budget.of(training.task.compression, training.assets, training.folder),
@@ -173,12 +171,12 @@ class Coordinator:
     def _devices_needed(self, call: Call) -> int:
         if call.whom.audience is Audience.NEWCOMERS:
             return 1
-        if call.whom.audience is not Audience.DRAW and self._exchanges:
+        if call.script or (call.whom.audience is not Audience.DRAW and self._exchanges):
             return 0
         if self._exchanges or self.round or not self._all_come:
             left = len(call.accepted_rounds) - len(call.dropped) if call.dropped else self._cohort_size
-            return share_of(self._settings.quorum, max(min(self._cohort_size, left), 1))
-        return self._fleet_size or self._settings.devices_per_round
+            return max(share_of(self._settings.quorum, max(min(self._cohort_size, left), 1)), call.whom.least)
+        return max(self._fleet_size or self._settings.devices_per_round, call.whom.least)
 
     def _settled_at_s(self, now_s: float) -> float:
         self._enough_since_s = min(self._enough_since_s, now_s)
@@ -192,13 +190,16 @@ class Coordinator:
         roster.workers -= roster.revoked()
         online = roster.online - call.dropped if call.dropped else roster.online
         able = self._budget.able(online, now_s)
-        if len(able) < needed:
+        absent = whom.must if needed and whom.must not in able else None
+        if len(able) < needed or absent:
+            if len(online) >= (self._simulated_size or math.inf) and (absent or len(online) < whom.least):
+                raise FedlingError(lacking(whom.least, len(online), absent))
             self._look_at_s = self._budget.next_hour_s(now_s)
             if now_s >= self._say_waiting_at_s:
                 spent = f", but {len(online) - len(able)} have spent the day's budget"
                 log.info(
-                    "Waiting for %d devices; %d online%s.",
-                    needed,
+                    "Waiting for %s; %d online%s.",
+                    f"the key's holder, {absent!r}" if absent else f"{needed} devices",
                     len(online),
                     spent * (able != online),
                 )
@@ -209,7 +210,9 @@ class Coordinator:
             return
         self._look_at_s = math.inf
         candidates = set(filter(whom.among, able)) if whom.among else able
-        if self._buffer and call.collect.work.makes_update:
+        if call.is_census:
+            self._advance(Outcome(self.spent(), online=frozenset(candidates)))
+        elif self._buffer and call.collect.work.makes_update:
             self._top_up(self._buffer, call, candidates, now_s)
         elif cohort := self._cohort(call, candidates, now_s):
             self._open(call, cohort, len(candidates), now_s)
@@ -238,22 +241,21 @@ class Coordinator:
         if now_s >= self._revisit_at_s and whom.audience is Audience.NEWCOMERS:
             self._visited, self._revisit_at_s = set(), now_s + REVISIT_S
         wanted = call.assets.digests, call.collect.model.digest
-        lacking = {name for name in candidates if (members[name].assets, members[name].model) != wanted}
+        behind = {name for name in candidates if (members[name].assets, members[name].model) != wanted}
         if call.assets.reading.personal and whom.audience is Audience.ALL:  # each tunes its own copy
-            lacking |= candidates - {name for name, *_ in self._visited}
+            behind |= candidates - {name for name, *_ in self._visited}
         # A budget's short patch changes what a device holds, and so earns it another turn.
-        visits = {(name, members[name].model, members[name].connections) for name in lacking}
+        visits = {(name, members[name].model, members[name].connections) for name in behind}
         turn = sorted(visits - self._visited)[:MAX_SURVEY]
         self._visited.update(turn)
         return [name for name, *_ in turn]
 
     def _open(self, call: Call, cohort: list[str], candidates: int, now_s: float) -> None:
         order, accumulator = self._training.open(call, len(cohort) / candidates)
-        holds_once = not (accumulator.streams or self._training.task.aggregation.is_robust)
-        self._is_pilot = holds_once and len(cohort) > MAX_HELD_UPDATES and not self._piloted
+        self._is_pilot = self._training.needs_pilot(accumulator, len(cohort)) and not self._piloted
         if self._is_pilot:
             cohort = draw(cohort, PILOT_DEVICES, self._settings.seed, self._failed_attempts)
-        enough = share_of(self._settings.wait_for, len(cohort)) if order.work.makes_update else None
+        enough = share_of(self._settings.wait_for, len(cohort)) if order.is_training else None
         self._call, self._attempt = None, self._new_attempt(call, cohort, order, accumulator, now_s, enough)
         by_workers = order.work.makes_update and accumulator.streams
         self._attempt.begin(self._training.task.workers_rule if by_workers else None, now_s)
@@ -298,6 +300,9 @@ class Coordinator:
             self._wait(dataclasses.replace(call, collect=collect), now_s)
         else:
             self._failed_attempts = self._refused_attempts = 0
+            self._late_attempts += (
+                bool(call.script) and len(exchange.accepted) < quorum and exchange.timed_out(now_s)
+            )
             accepted = dict.fromkeys(exchange.accepted, call.round)
             self._advance(
                 Outcome(

@@ -4,8 +4,8 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -33,19 +33,26 @@ from ..federated import (
     layout_of,
 )
 from ..federated.clustering import ByDevice, DataSketch, HardwareClass
-from ..federated.spread import Spread, main_metric
+from ..federated.private_mean import Scores
+from ..federated.spread import Spread, from_unit, main_metric
 from ..federated.work import Score
 from ..foundation import FedlingError
-from ..models.data import scaling_from
+from ..models.data import feature_moments, scaling_from
+from ..privacy.release import BudgetSpent
+from ..protocol import Identity
+from ..protocol.badge import Badges
+from ..protocol.messages import Card
 from ..quantization import Model, Pace
 from .bookkeeper import Bookkeeper
 from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
 from .clusters import with_devices
+from .guardian import Guardian
 from .suspicion import Suspicion
 
 log = logging.getLogger(__name__)
 
 MAX_DEFAULT_EVALUATIONS = 50
+MAX_HELD_UPDATES = 64
 PLACING_ROUNDS = 10  # between looks for devices that are in no cluster yet
 
 # Told of each finished round. Returning True ends the run there.
@@ -77,7 +84,6 @@ class Training:
         self._participation = 1.0
         self._whom = Whom(Audience.DRAW, self.settings.devices_per_round)
         self._outcomes: list[tuple[ClientWork, Outcome]] = []  # since the last round
-        self._collect: Collect | None = None
 
         stored = folder.resume(fingerprint) if folder else None
         self.checkpoint = stored or self._first_checkpoint(fingerprint)
@@ -85,58 +91,90 @@ class Training:
         if stored:
             self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
         self._setting = self._setting_for(self.assets)
-        self.bookkeeper = Bookkeeper(folder, self.checkpoint.head)
+        self._is_private = self.task.privacy.hides_participants
+        self._guardian = (
+            Guardian(self.task, process.aggregator, folder, self.checkpoint.round)
+            if self.task.privacy.is_on
+            else None
+        )
+        self.bookkeeper = Bookkeeper(folder, self.checkpoint.head, anonymous=self._is_private)
         self.suspicion = Suspicion(self.task.aggregation, folder and folder.path, self.checkpoint.round)
         history = folder.history() if folder else []
         self.last_record = next((record for record in history if record.round == self.checkpoint.round), None)
         self._losses = [record.metrics.get("loss") for record in history if record.metrics]
-        self._computation: Coroutine[Collect, Any, None] | None = None
+        self._calls = self._all_calls()
+
+    def sign_as(self, identity: Identity, cards: Mapping[bytes, Card]) -> None:
+        """For a driver that reaches devices by messages."""
+        self.bookkeeper.sign_as(identity, cards)
+        if self._guardian:
+            self._guardian.witness = Badges(identity)
 
     def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
         """Both halves of a call's aggregator, for one attempt at it."""
+        if call.script:
+            return call.script.order, cast(Accumulator, call.script)
         collect, layout, grid = call.collect, self.assets.space.layout, call.collect.model.grid
-        if collect.work.makes_update:
-            self._participation = participation
-        upload = collect.aggregator.upload(collect.state, layout, self._pace())
-        given = tuple(values.astype("<f4").tobytes() for values in collect.given)
-        order = Order(collect.work, upload, self.settings.seed, grid and grid.sub_model, given)  # pyright: ignore[reportArgumentType]
         accumulator = collect.aggregator.zero(collect.state, layout)
-        return order, self.suspicion.screening(
-            accumulator, layout
-        ) if collect.work.makes_update else accumulator
+        if collect.work.makes_update:
+            self._participation, accumulator = participation, self.suspicion.screening(accumulator, layout)
+        upload = collect.aggregator.upload(collect.state, layout, self._pace())
+        order = Order(
+            collect.work, upload, self.settings.seed, grid and grid.sub_model, collect.packed_given()
+        )  # pyright: ignore[reportArgumentType]
+        return order, accumulator
+
+    def needs_pilot(self, accumulator: Accumulator, devices: int) -> bool:
+        """Whether a few devices should go first, so that the aggregator need not hold every update."""
+        holds_once = not (accumulator.streams or self.task.aggregation.is_robust or self._guardian)
+        return holds_once and devices > MAX_HELD_UPDATES
 
     def advance(self, outcome: Outcome | None) -> Call | None:
         """Run on to the next exchange, or to the end."""
-        self._computation = self._computation or self._run()
-        if outcome and self._collect:
-            self._outcomes.append((self._collect.work, outcome))
         try:
-            if outcome and not outcome.accumulator:
-                self._collect = self._computation.throw(NobodyAnswered())
-            else:
-                self._collect = self._computation.send(
-                    outcome and outcome.accumulator and outcome.accumulator.report()
-                )
+            return self._calls.send(outcome) if outcome else next(self._calls)
         except StopIteration:
             return None
-        if not isinstance(self._collect, Collect):
-            raise FedlingError("An algorithm may await only Fedling's federated operators.")
+
+    def _all_calls(self) -> Generator[Call, Outcome, None]:
+        computation, answer = self._run(), None
+        while True:
+            try:
+                collect = (
+                    computation.throw(answer) if isinstance(answer, Exception) else computation.send(answer)
+                )
+            except StopIteration:
+                return
+            if not isinstance(collect, Collect):
+                raise FedlingError("An algorithm may await only Fedling's federated operators.")
+            try:
+                answer = (yield from self._calls_for(collect)) or NobodyAnswered()
+            except BudgetSpent as spent:
+                answer = spent
+
+    def _calls_for(self, collect: Collect) -> Generator[Call, Outcome, Aggregate | None]:
         # An evaluation draws the next round's cohort, which needs that model in any case.
         number, accepted_rounds = self.checkpoint.round + 1, self.checkpoint.accepted_rounds
-        return Call(
-            number,
-            self._collect,
-            self.assets,
-            self._whom,
-            accepted_rounds,
-            self.bookkeeper.head,
-            self.suspicion.dropped(),
-        )
+        head, dropped = self.bookkeeper.head, self.suspicion.dropped()
+        call = Call(number, collect, self.assets, self._whom, accepted_rounds, head, dropped)
+        if self._guardian and not isinstance(collect.work, Keep):
+            guarded = yield from self._guardian.conduct(call)
+            outcome, aggregate = guarded.outcome, guarded.aggregate
+            if collect.work.makes_update:
+                self._participation = guarded.participation
+        else:
+            outcome = yield call
+            aggregate = outcome.accumulator and outcome.accumulator.report()
+        self._outcomes.append((collect.work, outcome))
+        return aggregate
 
     def commit(self, spent: Spent | None = None, **changes: object) -> None:
         spent = spent or (self._outcomes[-1][1].spent if self._outcomes else None)
         self.checkpoint = msgspec.structs.replace(
-            self.checkpoint, **(vars(spent) if spent else {}), **changes
+            self.checkpoint,
+            privacy=self._guardian and self._guardian.spent(),
+            **(vars(spent) if spent else {}),
+            **changes,
         )
         if self.folder:
             self.folder.commit(self.checkpoint.with_models(lambda model: model.slimmed(self.assets.space)))
@@ -153,8 +191,13 @@ class Training:
         while self.checkpoint.round < settings.rounds and not self._has_stalled():
             if settings.clusters and self.checkpoint.round % PLACING_ROUNDS == 0:
                 await self._place_devices()
-            await self._train_one_round()
-            if self.checkpoint.round % every == 0 or self.checkpoint.round == settings.rounds:
+            try:
+                await self._train_one_round()
+            except BudgetSpent:
+                log.info("Stopping after round %d: the privacy budget is spent.", self.checkpoint.round)
+                break
+            is_free = self._prepared.test is not None or not self._is_private
+            if (is_free and self.checkpoint.round % every == 0) or self.checkpoint.round == settings.rounds:
                 await self._evaluate()
             if self._on_round and self.last_record and self._on_round(self.last_record):
                 break
@@ -164,7 +207,7 @@ class Training:
             await self._evaluate()
         if not self.checkpoint.delivered and settings.deliver_every != 0:
             await self._deliver(Audience.ALL)
-        if not self.checkpoint.polled:
+        if not (self.checkpoint.polled or self._is_private):
             await self._measure_spread()
 
     def _has_stalled(self) -> bool:
@@ -183,10 +226,13 @@ class Training:
         self._outcomes = self._outcomes[-1:]
 
     async def _standardize(self) -> None:
-        whom, model = Whom(Audience.DRAW), self.checkpoint.state.model
-        aggregator = self.task.aggregation.for_moments(self.assets.bundle.signature)
-        moments = (await self._ask(FeatureMoments(), model, whom, aggregator)).sums
-        scaling = scaling_from(moments, self.assets.bundle.signature)
+        model, signature = self.checkpoint.state.model, self.assets.bundle.signature
+        if self._is_private and self._prepared.test:  # which costs the devices nothing
+            moments = feature_moments(self._prepared.test, signature)
+        else:
+            aggregator = WeightedMean() if self._guardian else self.task.aggregation.for_moments(signature)
+            moments = (await self._ask(FeatureMoments(), model, Whom(Audience.DRAW), aggregator)).sums
+        scaling = scaling_from(moments, signature)
         self.assets = self.assets.with_reading(msgspec.structs.replace(self.assets.reading, scaling=scaling))
         self.commit(assets=self.assets.blobs, scaled=True)
 
@@ -221,7 +267,7 @@ class Training:
     def _finish_round(self, number: int, states: list[Any], measured: list[dict[str, Any]]) -> None:
         trained = [outcome for work, outcome in self._outcomes if work.makes_update]
         accepted = {name: round for outcome in trained for name, round in outcome.accepted.items()}
-        losses = [one.pop("train_loss") for one in measured if "train_loss" in one]
+        losses = [loss for one in measured if math.isfinite(loss := one.pop("train_loss", math.nan))]
         clipped = [name for one in measured for name in one.pop("clipped", [])]
         self._note(
             RoundRecord(
@@ -244,7 +290,7 @@ class Training:
             delivered=False,
             polled=False,
             updates=self.checkpoint.updates + len(accepted),
-            accepted_rounds=self.checkpoint.accepted_rounds | accepted,
+            accepted_rounds={} if self._is_private else self.checkpoint.accepted_rounds | accepted,
         )
         self._outcomes = []
         if self.folder:
@@ -253,16 +299,32 @@ class Training:
     async def _evaluate(self) -> None:
         """Measure the model that devices really hold: on the test file, or else on the devices."""
         trainer, test, checkpoint = self.assets.trainer, self._prepared.test, self.checkpoint
-        if test is None:
-            size = MAX_SURVEY if checkpoint.round >= self.settings.rounds else self.settings.devices_per_round
-            sums = await self._sum(Evaluate(), Audience.DRAW, size)
+        if test is not None:
+            metrics = trainer.metrics(
+                trainer.evaluate(checkpoint.state.model.weights, self.assets.reading.scaled(test))
+            )
+        elif self._is_private:
+            metrics = await self._noisy_metrics()
         else:
-            sums = trainer.evaluate(checkpoint.state.model.weights, self.assets.reading.scaled(test))
+            size = MAX_SURVEY if checkpoint.round >= self.settings.rounds else self.settings.devices_per_round
+            metrics = trainer.metrics(await self._sum(Evaluate(), Audience.DRAW, size))
         record = self.last_record or RoundRecord(
             round=checkpoint.round, **self._spending()
         )  # the history was deleted
-        self._note(msgspec.structs.replace(record, metrics=trainer.metrics(sums)))
+        self._note(msgspec.structs.replace(record, metrics=metrics))
         self._losses.append(self.last_record and self.last_record.metrics.get("loss"))
+
+    async def _noisy_metrics(self) -> dict[str, float]:
+        """The mean over devices, each counting once; for errors, the geometric mean."""
+        try:
+            scores = await self._ask(
+                Scores(), self.checkpoint.state.model, Whom(Audience.DRAW), WeightedMean()
+            )
+        except BudgetSpent:
+            return {}
+        self.commit()
+        names = self.assets.bundle.metric_names
+        return {name: from_unit(name, place) for name, place in zip(names, scores.sums.tolist(), strict=True)}
 
     async def _measure_spread(self) -> None:
         """Where devices would have to download the model for this, only a round's worth do."""
@@ -305,7 +367,7 @@ class Training:
         return {key: getattr(source, key) for key in ("bytes", "first_download_bytes", "elapsed_s")}
 
     def _note(self, record: RoundRecord) -> None:
-        self.last_record = record
+        self.last_record = record = self._guardian.published(record) if self._guardian else record
         if self.folder:
             self.folder.record(record)
 

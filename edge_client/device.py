@@ -58,6 +58,7 @@ class Device:
         """With `once`, the device finishes when the run that it joined does."""
         rng = rng or random.Random()
         self._work, self._identity, self._topics, self._once = work, identity, identity.broker.topics, once
+        work.act_as(identity)
         self._member = Membership(identity, self._standing, rng, log, hardware or describe_hardware())
         self._respondent = Respondent(identity, self._report, rng)
         self._latest_exchange = 0

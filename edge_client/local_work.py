@@ -10,11 +10,14 @@ from dataclasses import dataclass, replace
 from ..experiment.assets import Assets
 from ..experiment.ledger_file import keep_head
 from ..federated import Client, ClientWork, Keep, LocalResult, Order
+from ..federated.guard import Step, terms_of
 from ..federated.order import NO_RESULT
 from ..foundation import FedlingError, Refusal
 from ..models.data import DataError, Source
+from ..protocol import Identity
 from ..protocol.messages import Invite
 from ..quantization import Model, apply_patch
+from .discretion import Discretion, Withheld
 from .error_feedback import CarriedError
 from .hardware import hardware_class
 from .piece import DIVERGED, Declined, Piece, Worked, do
@@ -54,6 +57,10 @@ class LocalWork:
         self._carried = folder.load_remainders() if folder else CarriedError()
         self._personal = CarriedError()
 
+    def act_as(self, identity: Identity) -> None:
+        """Before the first invitation."""
+        self._discretion = Discretion(identity, self._folder and self._folder.path)
+
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
         """The digests of the assets and of the model."""
@@ -72,15 +79,24 @@ class LocalWork:
             keep_head(self._folder.path, invite.head)
         try:
             order = Order.from_bytes(invite.order)
+            parts, letter = (parts[:-1], b"".join(parts[-1:])) if order.upload is None else (parts, b"")
             if not (parts and self._take_assets(parts[1:]) and self._take_patch(invite, parts[0])):
                 return OutOfStep()
+            if isinstance(order.work, Step):
+                return self._discretion.take(order.work, letter, self._terms_of)
             if not isinstance(order.work, Keep):
-                return self._work(run, invite, order, cancelled, max_bytes)
+                self._discretion.permit(order)
+                return self._covered(
+                    self._work(run, invite, order, cancelled, max_bytes), invite, order, letter
+                )
             if self._assets.reading.personal:
                 with contextlib.suppress(DataError):  # it then has only the shared model
                     self._work(run, invite, order, cancelled, max_bytes)
             self.save()  # before it answers, since the run may then end
             return NO_RESULT
+        except Withheld as reason:
+            log.warning("Declined round %d, as %s.", invite.round, reason)
+            return Declined(str(reason))
         except DataError as error:
             log.error("%s", error)
             return Declined(error.public)
@@ -99,6 +115,18 @@ class LocalWork:
         """Called once the answer is on its way. A crash before costs only a snapshot and a remainder."""
         if self._folder and self._whole:
             self._folder.save(self._whole, self._carried)
+
+    def _terms_of(self, order: bytes) -> bytes:
+        assert self._model
+        return terms_of(order, self._assets.blobs, self._model.weights)
+
+    def _covered(
+        self, answer: bytes | Declined, invite: Invite, order: Order, letter: bytes
+    ) -> bytes | Declined:
+        if order.guard is None or isinstance(answer, Declined):
+            return answer
+        shape = order.guard.scheme.shape(order.work, self._assets.bundle)
+        return self._discretion.cover(order.guard, self._terms_of(invite.order), shape, answer, letter)
 
     def _take_assets(self, sent: tuple[bytes, ...]) -> bool:
         if not sent:

@@ -9,6 +9,7 @@ import numpy as np
 from ..experiment.assets import Assets
 from ..federated import Client, ClientWork, Keep, LocalResult, Order
 from ..federated.order import NO_RESULT
+from ..federated.private_mean import PrivateMean
 from ..foundation import digest
 from ..models.data import split_holdout
 from ..models.examples import Examples
@@ -82,13 +83,18 @@ def do(
             return Declined(OUT_OF_TIME)
         # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
         if not np.isfinite(result.sums).all() or not (result.update is None or _peak(result.update) < 1e15):
-            return Declined(DIVERGED)
+            if not (order.guard and isinstance(order.guard.scheme, PrivateMean)):
+                return Declined(DIVERGED)
+            result = LocalResult(1, np.zeros(len(result.sums)))  # to say so would tell of its data
     own = (
         client.weights + result.update
         if personal and personal.tensors and result.update is not None
         else None
     )
     shared = personal.shared(bundle, result) if personal else result
+    if order.guard:
+        lanes = order.guard.scheme.lanes(order.work, shared, bundle, rng)
+        return Worked(lanes.pack(), result.examples, None, own)
     coded, remainder = order.encode_result(shared, piece.carried, assets.space.layout, rng, piece.max_bytes)
     if len(coded) > piece.max_bytes:
         return Declined("its answer does not fit its byte budget")

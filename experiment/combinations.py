@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ..privacy.encrypted_sum import MAX_ENCRYPTED_TERMS
+from ..privacy.neighbours import LEAST_SUMMED
 from .settings.aggregation import MAX_HELD_DEVICES
 
 if TYPE_CHECKING:
@@ -29,6 +31,20 @@ _USES: dict[str, Callable[["Task"], object]] = {
     f"over {MAX_HELD_DEVICES} devices a round": lambda task: (
         task.training.devices_per_round > MAX_HELD_DEVICES
     ),
+    "[privacy]": lambda task: task.privacy.is_on,
+    "secure_aggregation": lambda task: task.privacy.secure_aggregation,
+    "key_holder": lambda task: task.privacy.key_holder,
+    f"over {MAX_ENCRYPTED_TERMS} devices a round": lambda task: (
+        task.training.devices_per_round > MAX_ENCRYPTED_TERMS
+    ),
+    "a hidden sum": lambda task: task.privacy.hides_updates,
+    f"under {LEAST_SUMMED} devices a round": lambda task: task.training.devices_per_round < LEAST_SUMMED,
+    "epsilon": lambda task: task.privacy.epsilon,
+    "a rule of your own": lambda task: ":" in task.aggregation.rule,
+    "importance": lambda task: task.compression.importance,
+    "standardize without [data] test": lambda task: task.data.standardize and not task.data.test,
+    "patience without [data] test": lambda task: task.training.patience and not task.data.test,
+    'kind = "gossip"': lambda task: task.topology.kind == "gossip",
     "wire = false": lambda task: not task.simulation.wire,
     "modelled devices": lambda task: task.simulation.is_modelled,
 }
@@ -50,6 +66,31 @@ _CONFLICTS = {
         'weighting = "agnostic"',
     ): "it leaves out the unusual devices that those weights favour",
     ("a robust rule", f"over {MAX_HELD_DEVICES} devices a round"): "it holds all of a round's updates",
+    **{
+        (feature, "[privacy]"): "it needs to see each device's own result"
+        for feature in (
+            "a robust rule",
+            "a rule of your own",
+            "drop = true",
+            'weighting = "agnostic"',
+            "clusters",
+        )
+    },
+    ("buffer", "[privacy]"): "a private sum is over one cohort with one model",
+    ("a byte budget", "[privacy]"): "a cohort shares one model and one size of update",
+    ("dropout", "[privacy]"): "a cohort's shared rotation is of the whole model",
+    ("importance", "[privacy]"): "a cohort's shared rotation chooses what is sent",
+    ('kind = "gossip"', "[privacy]"): "peers send each other whole models",
+    ("key_holder", "secure_aggregation"): "they are two ways to hide the same sum",
+    ("key_holder", f"over {MAX_ENCRYPTED_TERMS} devices a round"): "so many ciphertexts cannot be added",
+    ("a hidden sum", f"under {LEAST_SUMMED} devices a round"): "a sum of so few hides nothing",
+    ("epsilon", "wait_for"): "a fast device would then displace another",
+    ("epsilon", "local_layers"): "a device must carry nothing from round to round",
+    ("epsilon", "an algorithm of your own"): "its sums have no known bound",
+    ("epsilon", "standardize without [data] test"): (
+        "features have no known bound, so their scale must come from the test file"
+    ),
+    ("epsilon", "patience without [data] test"): "each evaluation on the devices would spend budget",
     ("wire = false", "modelled devices"): "those act on messages",
     ("wire = false", "a byte budget"): "a budget counts messages",
 }

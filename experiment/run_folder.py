@@ -21,6 +21,19 @@ _RESCUE = "`fedling rollback` can take the run to an earlier round."
 KERAS_FILES = ("model.keras", "model.int8.tflite")  # making them takes TensorFlow
 
 
+class PrivacySpent(msgspec.Struct, frozen=True, kw_only=True):
+    secure_aggregation: bool = False
+    key_holder: str | None = None
+    # The rest only with differential privacy.
+    epsilon: float | None = None  # so far
+    epsilon_if_seen: float | None = None  # against someone who knows who took part in which round
+    budget_epsilon: float | None = None
+    delta: float | None = None
+    noise: str | None = None
+    noise_multiplier: float | None = None
+    devices: int | None = None  # whose data has counted
+
+
 class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
     round: int
     invited: int = 0
@@ -33,6 +46,7 @@ class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
     bytes: Traffic  # since the run began
     first_download_bytes: int  # the part of them that gave devices their first model
     elapsed_s: float
+    privacy: PrivacySpent | None = None
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,6 +68,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     bytes: Traffic = msgspec.field(default_factory=Traffic)
     first_download_bytes: int = 0
     elapsed_s: float = 0.0
+    privacy: PrivacySpent | None = None
 
     @property
     def state(self) -> LearningState:
@@ -78,6 +93,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     spread: Spread | None = None  # over devices, each on its own data
     measurements: dict[str, Any] = {}  # of the last round
     clusters: list[list[str]] = []  # their devices
+    privacy: PrivacySpent | None = None
     bytes: Traffic
     float32_payload_bytes: int  # what the same updates and their models come to as bare float32
     elapsed_s: float
@@ -158,7 +174,9 @@ class RunFolder:
             now = then = _CHECKPOINT.read(self.earlier.file(round))
             with contextlib.suppress(FedlingError, FileNotFoundError):  # which is one reason to roll back
                 now = _CHECKPOINT.read(self._checkpoint)
-            spent = {key: getattr(now, key) for key in ("bytes", "first_download_bytes", "elapsed_s")}
+            spent = {
+                key: getattr(now, key) for key in ("bytes", "first_download_bytes", "elapsed_s", "privacy")
+            }
             # Under a new name, so that devices drop what they carry from the rounds that are undone.
             self.commit(msgspec.structs.replace(then, run=os.urandom(8), rolled_back=True, **spent))
             (self.path / "summary.json").unlink(missing_ok=True)

@@ -28,8 +28,8 @@ class DataSketch(ClientWork, frozen=True, tag="sketch"):
     def sums_size(self, bundle: Bundle) -> int:
         return SKETCH_SIZE
 
-    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
-        return length(sums) < 1.001
+    def could_give(self, sums: np.ndarray, bundle: Bundle, devices: int = 1) -> bool:
+        return length(sums) < 1.001 * devices
 
     def run(self, client: Client) -> LocalResult:
         batches = itertools.islice(client.batches(epochs=SKETCH_STEPS), SKETCH_STEPS)

@@ -58,6 +58,9 @@ class Collect:
     state: State
     given: tuple[np.ndarray, ...] = ()
 
+    def packed_given(self) -> tuple[bytes, ...]:
+        return tuple(values.astype("<f4").tobytes() for values in self.given)
+
     def __await__(self) -> Generator["Collect", Aggregate, Aggregate]:
         return (yield self)
 

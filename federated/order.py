@@ -12,7 +12,9 @@ from ..models.bundle import Bundle
 from ..quantization import Delta, Layout, SubModel, Trained, cut, floats
 from .clustering import DataSketch, HardwareClass
 from .contribution import Contribution
+from .guard import Guard, Step
 from .own_work import OwnWork
+from .private_mean import Scores
 from .upload import Upload
 from .work import Evaluate, FeatureMoments, FullGradient, Keep, LocalResult, LocalSgd, Score
 
@@ -21,7 +23,7 @@ MAX_EXAMPLES = 2**40
 
 AnyWork = (
     LocalSgd | FullGradient | Evaluate | Score | FeatureMoments | Keep | DataSketch | HardwareClass | OwnWork
-)
+) | (Scores | Step)
 
 
 class _Result(msgspec.Struct, array_like=True):
@@ -39,21 +41,36 @@ def layout_of(bundle: Bundle) -> Layout:
     return Layout(shapes, bundle.size - bundle.trainable_size)
 
 
-class Order(msgspec.Struct, frozen=True, array_like=True):
+class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     work: AnyWork
-    upload: Upload
+    upload: Upload | None  # None under a guard and in its steps, whose invitations end with a letter
     seed: Annotated[int, Meta(ge=0)]
     sub_model: SubModel | None = None  # an update is to this part alone
     given: tuple[bytes, ...] = ()  # float32 vectors that were broadcast beside the model
+    guard: Guard | None = None
+
+    @property
+    def is_training(self) -> bool:
+        return self.work.makes_update and not isinstance(self.work, Step)
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
     @staticmethod
     def from_bytes(coded: bytes) -> "Order":
-        return unpack(_ORDER, coded)
+        order = unpack(_ORDER, coded)
+        if (order.upload is None) != bool(order.guard or isinstance(order.work, Step)):
+            raise Refusal("its order must have either an upload or a guard")
+        if order.guard and order.guard.scheme.projection and not order.work.makes_update:
+            raise Refusal("its order rotates an update that its work does not make")
+        return order
 
     def max_result_bytes(self, bundle: Bundle) -> int:
+        if isinstance(self.work, Step):
+            return self.work.most_bytes + 4096
+        if self.guard:
+            lanes_bytes = self.guard.scheme.shape(self.work, bundle).packed_bytes
+            return 16 * lanes_bytes + 2**20 if self.guard.cover == "encrypted" else lanes_bytes + 4096
         return 8 * self.work.sums_size(bundle) + (8 * bundle.size if self.work.makes_update else 0) + 4096
 
     def least_result_bytes(self, bundle: Bundle) -> int:
@@ -70,6 +87,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         max_bytes: float = math.inf,
     ) -> tuple[bytes, np.ndarray | None]:
         """The result's bytes, and the error to carry forward if the coordinator accepts them."""
+        assert self.upload
         sums = result.sums.astype("<f8").tobytes()
         if result.update is None:
             return msgspec.msgpack.encode(_Result(result.examples, sums)), None
@@ -89,6 +107,8 @@ class Order(msgspec.Struct, frozen=True, array_like=True):
         return msgspec.msgpack.encode(_Result(result.examples, sums, coded, state)), remainder
 
     def decode_result(self, coded: bytes, bundle: Bundle, layout: Layout) -> Contribution:
+        if self.upload is None:
+            return Contribution(0, np.zeros(0), opaque=coded)
         result = unpack(_RESULT, coded)
         sums = _finite(floats(result.sums, "<f8", self.work.sums_size(bundle)))
         if not self.work.could_give(sums, bundle):

@@ -21,11 +21,20 @@ def main_metric(names: Sequence[str]) -> str:
     return "top3" if "top3" in names else next((name for name in names if name != "loss"), "loss")
 
 
+def to_unit(metric: str, score: float) -> float:
+    """Where a score lies on the histogram's scale, from -1 to 1."""
+    return 2 * score - 1 if is_share(metric) else _BINS_AN_OCTAVE * math.log2(max(score, 1e-30)) / _MIDDLE
+
+
+def from_unit(metric: str, place: float) -> float:
+    place = min(max(place, -1), 1)
+    return (place + 1) / 2 if is_share(metric) else 2 ** (place * _MIDDLE / _BINS_AN_OCTAVE)
+
+
 def in_bin(metric: str, score: float) -> np.ndarray:
     counts = np.zeros(BINS)
     if math.isfinite(score):
-        place = 100 * score if is_share(metric) else _MIDDLE + _BINS_AN_OCTAVE * math.log2(max(score, 1e-30))
-        counts[min(max(round(place), 0), BINS - 1)] = 1
+        counts[min(max(round(_MIDDLE * (1 + to_unit(metric, score))), 0), BINS - 1)] = 1
     return counts
 
 

@@ -63,8 +63,8 @@ class ClientWork(msgspec.Struct, frozen=True, array_like=True):
 
     def run(self, client: Client) -> LocalResult: ...
 
-    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
-        """Whether any data at all has these sums."""
+    def could_give(self, sums: np.ndarray, bundle: Bundle, devices: int = 1) -> bool:
+        """Whether any data at all, on so many devices, has these sums."""
         return True
 
     def scheduled(self, factor: float) -> "ClientWork":
@@ -156,8 +156,8 @@ class Score(ClientWork, frozen=True, tag="score"):
     def sums_size(self, bundle: Bundle) -> int:
         return spread.BINS
 
-    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
-        return bool(np.count_nonzero(sums) <= 1 and sums.sum() in (0, 1))
+    def could_give(self, sums: np.ndarray, bundle: Bundle, devices: int = 1) -> bool:
+        return bool((sums >= 0).all() and not (sums % 1).any() and sums.sum() <= devices)
 
     def run(self, client: Client) -> LocalResult:
         metrics = client.trainer.metrics(client.trainer.evaluate(client.weights, client.held_out))
@@ -171,7 +171,7 @@ class FeatureMoments(ClientWork, frozen=True, tag="moments"):
     def sums_size(self, bundle: Bundle) -> int:
         return moments_size(bundle.signature)
 
-    def could_give(self, sums: np.ndarray, bundle: Bundle) -> bool:
+    def could_give(self, sums: np.ndarray, bundle: Bundle, devices: int = 1) -> bool:
         return are_moments(sums, bundle.signature)
 
     def run(self, client: Client) -> LocalResult:

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..coordinator import Training
 from ..coordinator.calls import Audience, Call, Outcome, Spent
-from ..coordinator.quorum import share_of, shortfall
+from ..coordinator.quorum import MAX_REFUSED_ATTEMPTS, lacking, share_of, shortfall
 from ..coordinator.roster import draw_from_sorted
-from ..coordinator.rounds import MAX_HELD_UPDATES, MAX_REFUSED_ATTEMPTS, PILOT_DEVICES
+from ..coordinator.rounds import PILOT_DEVICES
 from ..edge_client.error_feedback import CarriedError
 from ..edge_client.hardware import hardware_class
 from ..edge_client.piece import Declined, Piece, Worked, do
@@ -57,14 +57,17 @@ class DirectFleet:
         settings, whom = self._training.settings, call.whom
         names = list(filter(whom.among, self._names)) if whom.among else self._names
         names = [name for name in names if name not in call.dropped] if call.dropped else names
+        if len(names) < whom.least:
+            raise FedlingError(lacking(whom.least, len(names)))
+        if call.is_census:
+            return Outcome(self._spent(), online=frozenset(names))
         self._history.advance(call.collect.model, {model for _, model in self._held.values()})
         cohort, refused = [], {}
         for attempt in range(MAX_REFUSED_ATTEMPTS):
             if not (cohort := draw_from_sorted(names, whom.size, settings.seed, call.round, attempt)):
                 return Outcome(self._spent())
             order, accumulator = self._training.open(call, len(cohort) / len(names))
-            holds_once = not (accumulator.streams or self._training.task.aggregation.is_robust)
-            if holds_once and len(cohort) > MAX_HELD_UPDATES:
+            if self._training.needs_pilot(accumulator, len(cohort)):
                 pilot = draw_from_sorted(cohort, PILOT_DEVICES, settings.seed, attempt)
                 if len(self._ask(call, pilot, order, accumulator)) < len(pilot):
                     collect = dataclasses.replace(call.collect, state=accumulator.report().state)
@@ -73,7 +76,7 @@ class DirectFleet:
                     )
             refused = self._ask(call, cohort, order, accumulator)
             accepted = {name: call.round for name in cohort if name not in refused}
-            if whom.audience is Audience.POLL or len(accepted) >= share_of(settings.quorum, len(cohort)):
+            if whom.audience is not Audience.DRAW or len(accepted) >= share_of(settings.quorum, len(cohort)):
                 return Outcome(
                     self._spent(),
                     accumulator if accepted else None,

@@ -23,16 +23,16 @@ def write_json(path: Path, kind: str, version: int, value: msgspec.Struct, *, pr
 
 
 def read_json(path: Path, kind: str, version: int, schema: type[T]) -> T:
-    """Its errors never quote the file, which may hold secrets."""
+    """Earlier versions must fit the `schema` too. Its errors never quote the file, which may hold secrets."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES)
         head = msgspec.json.decode(text, type=_Head)
         if head.fedling != kind:
             raise FedlingError(f"{path} is not a Fedling {kind} file.")
-        if head.format != version:
+        if not 1 <= head.format <= version:
             raise FedlingError(
-                f"{path} has format version {head.format}, and this Fedling reads version {version}. "
+                f"{path} has format version {head.format}, and this Fedling reads up to version {version}. "
                 "Upgrade Fedling."
             )
         return msgspec.json.decode(text, type=schema)

@@ -9,7 +9,6 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import dp_accounting
@@ -18,23 +17,12 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 
 from ..foundation import StoredFormat
 from .noise import poisson_sample
+from .release import BudgetSpent, Release
 
 SURVEY_SHARE = 0.1  # of the budget, kept for one evaluation on the devices
 MAX_MULTIPLIER = 1000.0  # a release that needs more noise says nothing
 _DRIFT = 1.25  # of the number of devices online, beyond which the remaining rounds are planned anew
 _SLACK = 1 + 1e-9  # so that a plan's last release is not refused for a rounding error
-
-
-class BudgetSpent(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Release:
-    names: list[str]
-    multiplier: float  # the noise's deviation over one device's greatest influence
-    rate: float = 1.0  # at which they were sampled, if that is secret
-    expected: float | None = None  # the size of a secret sample, on average
 
 
 class _Books(msgspec.Struct):

@@ -8,6 +8,7 @@ import msgspec
 
 from ..foundation import FedlingError, Refusal, read_json, write_json
 from .broker import Broker
+from .floor import Floor
 from .keys import Keys, verify
 from .messages import Card, Key
 
@@ -40,6 +41,7 @@ class Identity(msgspec.Struct, frozen=True):
     broker: Broker
     fleet_key: Key | None = None  # verifies cards. Without it, any peer is believed
     card: Card | None = None
+    floor: Floor = Floor()
 
     def check(self, name: str, verifying_key: bytes, card: Card | None) -> None:
         """Refuse a peer's key unless this fleet enrolled it under that name."""
@@ -57,12 +59,13 @@ class Identity(msgspec.Struct, frozen=True):
             raise Refusal(f"this fleet has not enrolled its key as {name!r}") from None
 
     def save(self, path: Path) -> None:
-        write_json(path, "identity", 1, self, private=True)
+        # A Fedling that reads only version 1 would ignore a floor.
+        write_json(path, "identity", 2 if self.floor else 1, self, private=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Identity":
         path = Path(path)
-        identity = read_json(path, "identity", 1, cls)
+        identity = read_json(path, "identity", 2, cls)
         try:
             if identity.fleet_key is None:
                 raise Refusal

@@ -13,6 +13,7 @@ import msgspec
 
 from ...foundation import FedlingError, did_you_mean, locked, read_json, write_atomically, write_json
 from ...protocol import Broker, Identity, Keys, Login
+from ...protocol.floor import Floor
 from ...protocol.identity import COORDINATOR, OPERATOR, STAFF_MARK, WORKERS, issue_card
 from .broker_files import write_access_rules, write_broker_files
 from .certificates import Authority
@@ -124,8 +125,13 @@ class Fleet:
         key: PathLike | None = None,
         days: int = DEFAULT_DAYS,
         login: Login = Login(),  # noqa: B008 (frozen)
+        floor: Floor = Floor(),  # noqa: B008
     ) -> list[Path]:
         """Write an identity file for each new device or worker. Either all are enrolled, or none."""
+        try:
+            floor = msgspec.convert(msgspec.to_builtins(floor), Floor)
+        except msgspec.ValidationError as error:
+            raise FedlingError(f"That is no floor: {error}.") from None
         taken = self._taken()
         for name in names:
             if not _NAME.fullmatch(name) and name not in WORKERS:
@@ -139,7 +145,7 @@ class Fleet:
                     "and a revoked name is never used again."
                 )
             taken.add(name.lower())
-        return self._issue(names, key, days, login, out)
+        return self._issue(names, key, days, login, out, floor)
 
     def renew(
         self,
@@ -192,7 +198,13 @@ class Fleet:
         return secret
 
     def _issue(
-        self, names: Sequence[str], key: PathLike | None, days: int, login: Login, out: PathLike | None
+        self,
+        names: Sequence[str],
+        key: PathLike | None,
+        days: int,
+        login: Login,
+        out: PathLike | None,
+        floor: Floor = Floor(),  # noqa: B008
     ) -> list[Path]:
         secret, out = self._secret(key), Path(out or self.path / "identities")
         self._check_login(login)
@@ -200,7 +212,7 @@ class Fleet:
         with locked(self.path, "fleet command"):
             registry, identities = self.registry(), []
             for name in names:
-                entry = registry.members.setdefault(name, Enrolment(0, None, []))
+                entry = registry.members.setdefault(name, Enrolment(0, None, [], floor))
                 entry.serial += 1
                 if secret.authority:
                     host = self.settings.broker.host if name == BROKER else None
@@ -208,7 +220,7 @@ class Fleet:
                     entry.expires, entry.certificates = expires.date(), [*entry.certificates, hex(number)]
                 keys, broker = Keys.generate(), msgspec.structs.replace(self.settings.broker, login=login)
                 card = issue_card(secret.keys, name, keys, entry.serial)
-                identities.append(Identity(name, keys, broker, self.settings.fleet_key, card))
+                identities.append(Identity(name, keys, broker, self.settings.fleet_key, card, entry.floor))
             files = [self._file_of(name, out) for name in names]
             for folder in {file.parent for file in files}:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)

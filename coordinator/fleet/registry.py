@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ...foundation import FedlingError, read_json, write_json
+from ...protocol.floor import Floor
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +16,7 @@ class Enrolment(msgspec.Struct):
     serial: int  # of its latest card
     expires: datetime.date | None  # its latest certificate, if this fleet issued one
     certificates: list[str]  # the serial numbers of all of them
+    floor: Floor = Floor()  # which a renewed identity keeps
 
 
 class Registry(msgspec.Struct):

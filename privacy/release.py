@@ -1,0 +1,15 @@
+"""One use of the privacy budget."""
+
+from dataclasses import dataclass
+
+
+class BudgetSpent(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Release:
+    names: list[str]
+    multiplier: float  # the noise's deviation over one device's greatest influence
+    rate: float = 1.0  # at which they were sampled, if that is secret
+    expected: float | None = None  # the size of a secret sample, on average

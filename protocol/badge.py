@@ -1,0 +1,35 @@
+"""Devices recognising each other through a coordinator that they need not trust."""
+
+import functools
+
+import msgspec
+
+from ..foundation import Refusal, unpack
+from .identity import STAFF_MARK, Identity
+from .keys import verify
+from .messages import Card, Key
+
+_BADGE = msgspec.msgpack.Decoder(tuple[Key, Card | None])
+_REMEMBERED = 4096
+
+
+class Badges:
+    """A badge is a verifying key and the fleet's card for it."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity, self.name = identity, identity.name
+        self.badge = msgspec.msgpack.encode((identity.keys.verifying_key, identity.card))
+        self._key_of = functools.lru_cache(_REMEMBERED)(self._checked_key)
+
+    def sign(self, content: bytes) -> bytes:
+        return self._identity.keys.sign(content)
+
+    def verify(self, name: str, badge: bytes, signature: bytes, content: bytes) -> None:
+        verify(self._key_of(name, badge), signature, content)
+
+    def _checked_key(self, name: str, badge: bytes) -> bytes:
+        if name.startswith(STAFF_MARK):  # whose keys the coordinator's machine holds
+            raise Refusal(f"{name[:64]!r} is no device")
+        key, card = unpack(_BADGE, badge)
+        self._identity.check(name, key, card)
+        return key
