@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fedling.coordinator import Coordinator, Training
-from fedling.experiment import RoundRecord, load_task, prepare
+from fedling.experiment import RoundRecord, Task, load_task, prepare
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.crew import crew
 from fedling.firmware_sim.direct import DirectFleet
@@ -41,10 +41,16 @@ def run(
     """As `simulate`, without a run folder."""
     (folder / "task.toml").write_text('[model]\nsource = "mlp"\n')
     tables["training"] = {"deliver_every": 0} | tables["training"]
-    task, records = load_task(folder, **tables), []
+    return train(load_task(folder, **tables), until)
+
+
+def train(
+    task: Task, until: Callable[[RoundRecord], bool] = lambda _: False, cores: int | None = None
+) -> tuple[Training, list[RoundRecord]]:
+    records: list[RoundRecord] = []
     training = Training(prepare(task), task.process(), None, {}, lambda r: records.append(r) or until(r))
     sources = device_sources(task.data, task.training.seed)
-    with crew() as workers:
+    with crew(cores=cores) as workers:
         if task.simulation.wire:
             coordinator = Coordinator(
                 training, Identity("@coordinator", Keys.generate(), IN_MEMORY), len(sources)

@@ -156,7 +156,7 @@ class Attempt:
             board.left_bytes[name] = board.left_bytes.get(name, 0) + down_bytes
         parts = [patch.content, *assets, *([call.script.letter(name)] if call.script else ())]
         if not member.model:
-            self.first_download_bytes += sum(map(len, parts))
+            self.first_download_bytes += len(patch.content) + sum(map(len, assets))
         self._sent[name] = _Sent(patch.result, allowance, int(WANTS_SHARE * sum(map(len, parts))))
         model, accepted_round = call.assets.name_of(patch.result), call.accepted_rounds.get(name, 0)
         invite = Invite(

@@ -117,7 +117,10 @@ class Training:
         collect, layout, grid = call.collect, self.assets.space.layout, call.collect.model.grid
         accumulator = collect.aggregator.zero(collect.state, layout)
         if collect.work.makes_update:
-            self._participation, accumulator = participation, self.suspicion.screening(accumulator, layout)
+            self._participation, accumulator = (
+                participation,
+                self.suspicion.screening(accumulator, layout, collect.model),
+            )
         upload = collect.aggregator.upload(collect.state, layout, self._pace())
         order = Order(
             collect.work, upload, self.settings.seed, grid and grid.sub_model, collect.packed_given()

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from msgspec.msgpack import decode, encode
 
 from fedling.edge_client import LocalWork
-from fedling.protocol import frames
+from fedling.protocol import Broker, Identity, Keys, frames
 from support import second_client as client
 from support.fleets import write_task
 
@@ -65,6 +65,7 @@ def test_fedling_still_reads_the_vectors():
             raise EOFError
 
     work, digests = LocalWork("d0", NoData()), []
+    work.act_as(Identity("pi", Keys.generate(), Broker("127.0.0.1", 1883)))
     for signed in (frames.parse(frame) for _, frame in PACKETS):
         if type(signed.message).__name__ == "Invite":
             with pytest.raises(EOFError):
