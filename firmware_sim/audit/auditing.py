@@ -1,16 +1,15 @@
 """One audit of a task, from its options to its files."""
 
-import math
 import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 
-from ...experiment import TaskLike, load_task
+from ...experiment import Task, TaskLike, load_task
 from ...foundation import FedlingError, did_you_mean, locked
 from ..crew import crew
-from .defences import DEFAULT_EPSILON, DEFENCES, auditable
+from .defences import DEFAULT_EPSILON, auditable, defences_for
 from .findings import Audit
 from .report import heading, write_report
 from .subject import Subject
@@ -35,19 +34,19 @@ def audit(
 
     Where nothing is chosen, all trials are made under all defences.
     """
-    trials, defences = _chosen(trials, TRIALS, "trial"), _chosen(defences, DEFENCES, "defence")
     whole = load_task(task, **({"training": {"rounds": rounds}} if rounds else {}))
     task, set_aside = auditable(whole)
+    known = defences_for(task)
+    trials, defences = _chosen(trials, TRIALS, "trial"), _chosen(defences, known, "defence")
     if epsilon is None:
-        epsilon = float(getattr(task.privacy, "epsilon", None) or DEFAULT_EPSILON)
-    if not 0 < epsilon < math.inf:
-        raise FedlingError(f"Epsilon must be a number above 0, not {epsilon}.")
+        epsilon = task.privacy.epsilon or DEFAULT_EPSILON
+    load_task(Task(model=task.model), privacy={"epsilon": epsilon})  # which refuses one out of range
     if not 1 <= watched_round <= task.training.rounds:
         raise FedlingError(f"Round {watched_round} cannot be watched: the task has {task.training.rounds}.")
     progress("Preparing the model")
     subject, out = Subject(task), Path(out)
     with locked(out, "audit"), crew(cores=cores) as workers:
-        chosen = [DEFENCES[name] for name in defences]
+        chosen = [known[name] for name in defences]
         made = Trials(subject, chosen, workers, progress, epsilon=epsilon, round=watched_round, steps=steps)
         found = Audit(
             parameters=subject.bundle.parameters,

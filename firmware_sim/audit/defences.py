@@ -31,26 +31,37 @@ class Defence:
 
     def applied_to(self, task: Task, epsilon: float) -> Task:
         """Raises if the task's other features cannot be combined with it."""
-        tables = msgspec.to_builtins(task)
-        privacy = self.privacy
-        if "noise" in privacy:
-            privacy = (tables["privacy"] if tables["privacy"].get("epsilon") else {}) | privacy
-            privacy |= {"epsilon": epsilon}
+        tables, privacy = msgspec.to_builtins(task), self.privacy
+        if privacy.get("noise"):
+            privacy = privacy | {"epsilon": epsilon, "delta": task.privacy.delta, "clip": task.privacy.clip}
         compression = tables["compression"] if task.compression.preset == "auto" else {}
-        return _rebuilt(
-            tables
-            | {"privacy": privacy, "compression": compression if self.compressed else {"preset": "none"}}
-        )
+        compression = compression if self.compressed else {"preset": "none"}
+        return _rebuilt(tables | {"privacy": privacy, "compression": compression})
 
     def is_in(self, task: Task) -> bool:
-        own = msgspec.to_builtins(task.privacy)
-        mode = (bool(own["secure_aggregation"]), own.get("epsilon") and own.get("noise"))
-        if mode != (self.privacy.get("secure_aggregation", False), self.privacy.get("noise")):
-            return False
-        return bool(self.privacy) or self.compressed == (task.compression.preset == "auto")
+        own = _as_written(task)
+        return (self.privacy, self.compressed) == (own.privacy, own.compressed)
 
 
-_CENTRAL = {"noise": "central", "secure_aggregation": False}
+def _as_written(task: Task) -> Defence:
+    settings = task.privacy
+    keys = {
+        "secure_aggregation": settings.secure_aggregation,
+        "key_holder": settings.key_holder,
+        "noise": settings.epsilon and settings.noise_added,
+    }
+    seen = "the cohort's sum" if settings.hides_updates else "each device's update"
+    privacy, compressed = {key: on for key, on in keys.items() if on}, task.compression.preset == "auto"
+    return Defence("own", "the task's own", seen, privacy, compressed, settings.hides_updates)
+
+
+def defences_for(task: Task) -> dict[str, Defence]:
+    """The usual ones, and the task's own if it is none of them."""
+    is_usual = any(defence.is_in(task) for defence in DEFENCES.values())
+    return DEFENCES if is_usual else DEFENCES | {"own": _as_written(task)}
+
+
+_CENTRAL = {"noise": "central"}
 FLOAT32 = Defence("float32", "float32", "each device's exact update", compressed=False)
 DEFENCES = {
     defence.name: defence
@@ -78,7 +89,7 @@ DEFENCES = {
             "local",
             "local noise",
             "each device's update, with its own noise",
-            {"noise": "local", "secure_aggregation": False},
+            {"noise": "local"},
         ),
     )
 }

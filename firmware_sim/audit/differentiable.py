@@ -16,6 +16,7 @@ from ...models.keras_export.tracing import Tracer, training_loss
 from ...quantization import length
 from .findings import Unsuited
 from .search import Space, descend
+from .view import View
 
 _TINY = 1e-12
 _SOFTNESS = 0.3
@@ -39,19 +40,26 @@ class Differentiable:
                 layer.negative_slope or layer.threshold or layer.max_value
             ):
                 own.call = _relu
+        # From a gradient to the slope, in it, of the mismatch that is being searched.
+        self._turning: Callable[[np.ndarray], np.ndarray] = np.zeros_like
         self._mismatch: Any = tf.function(self._mismatch_slope, reduce_retracing=True)
         self._surprise: Any = tf.function(self._surprise_slope, reduce_retracing=True)
 
-    def rows_behind(
-        self, weights: np.ndarray, update: np.ndarray, like: Examples, space: Space, steps: int
-    ) -> np.ndarray:
-        """Inputs whose gradient at `weights`, with the targets of `like`, points against `update`."""
-        held, (_, y, weight) = self._tensors(weights), self._interface.pack(like)
-        parts = self._bundle.split(-update)[: len(self._model.trainable_variables)]
-        size = max(length(update[: self._bundle.trainable_size]), _TINY)
+    def rows_behind(self, view: View, like: Examples, space: Space, steps: int) -> np.ndarray:
+        """Inputs whose gradient, with the targets of `like`, points against the update that was seen."""
+        held, (_, y, weight) = self._tensors(view.middle), self._interface.pack(like)
+        size, rotation = self._bundle.trainable_size, view.rotation
+        aim = -view.update[:size] / np.float32(max(length(view.update[:size]), _TINY))
         # A tensor that is not sent, such as a device's own layer, says nothing of its gradient.
-        given = [tf.constant(part / size) for part in parts], tf.constant([float(p.any()) for p in parts])
-        return self._search(lambda x: self._mismatch(x, y, weight, held, *given), space, len(like), steps)
+        sent = np.concatenate([np.full(p.size, p.any()) for p in self._bundle.split(view.update)])[:size]
+
+        def against_cosine(gradient: np.ndarray) -> np.ndarray:
+            seen = rotation.sent_part(gradient) if rotation else gradient * sent
+            norm = max(length(seen), _TINY)
+            return seen * np.float32(float(seen @ aim) / norm**3) - aim * np.float32(1 / norm)
+
+        self._turning = against_cosine
+        return self._search(lambda x: self._mismatch(x, y, weight, held), space, len(like), steps)
 
     def rows_of_classes(self, weights: np.ndarray, like: Examples, space: Space, steps: int) -> np.ndarray:
         """Inputs to which the model gives the targets of `like` with confidence."""
@@ -74,16 +82,14 @@ class Differentiable:
         with keras.StatelessScope(list(zip(self._held, held, strict=True)), collect_losses=True):
             yield
 
-    def _mismatch_slope(
-        self, x: Any, y: Any, weight: Any, held: list[Any], aims: list[Any], sent: Any
-    ) -> Any:
+    def _mismatch_slope(self, x: Any, y: Any, weight: Any, held: list[Any]) -> Any:
         with self._holding(held):
             loss = training_loss(self._model, self._interface.pack_x([x]), y, weight)
-        found: Any = tf.gradients(loss, held[: len(aims)], unconnected_gradients="zero")
-        found = [sent[index] * tf.convert_to_tensor(gradient) for index, gradient in enumerate(found)]
-        along = tf.add_n([tf.reduce_sum(a * b) for a, b in zip(found, aims, strict=True)])
-        squares = 2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in found])
-        return tf.gradients(-along * tf.math.rsqrt(squares + _TINY), x, unconnected_gradients="zero")[0]
+        trainable = held[: len(self._model.trainable_variables)]
+        found: Any = tf.gradients(loss, trainable, unconnected_gradients="zero")
+        flat: Any = tf.concat([tf.reshape(gradient, [-1]) for gradient in found], 0)
+        turning: Any = tf.numpy_function(lambda gradient: self._turning(gradient), [flat], tf.float32)
+        return tf.gradients(flat, x, tf.ensure_shape(turning, flat.shape), unconnected_gradients="zero")[0]
 
     def _surprise_slope(self, x: Any, y: Any, held: list[Any]) -> Any:
         with self._holding(held):

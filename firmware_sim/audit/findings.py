@@ -14,12 +14,14 @@ class Unsuited(FedlingError):
 class Score(msgspec.Struct, frozen=True):
     value: float
     baseline: float  # what the same measure gives to someone who has learned nothing
+    margin: float | None = None  # by which chance alone may set the two apart, 19 times in 20
     more: dict[str, float] = {}
 
     @property
     def leak(self) -> float:
-        """How far the attack got on the way from its baseline to a perfect 1."""
-        return max(self.value - self.baseline, 0) / (1 - self.baseline) if self.baseline < 1 else 0.0
+        """How far, beyond chance, the attack got on the way from its baseline to a perfect 1."""
+        floor = self.baseline + (self.margin or 0)
+        return (self.value - floor) / (1 - floor) if floor < min(self.value, 1) else 0.0
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):

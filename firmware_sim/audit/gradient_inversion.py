@@ -9,7 +9,7 @@ from ...models.examples import Examples, concatenate
 from .findings import Score
 from .search import Space
 from .subject import OUTSIDE, Subject
-from .watching import View
+from .view import View
 
 MAX_SOUGHT_ROWS = 512
 DEVICES = 3
@@ -49,12 +49,13 @@ def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Reco
             shown.append(Recovered(rows.x[0], fitted))
     own, strangers = np.concatenate(own), np.concatenate(strangers)
     picked = float(np.mean(own > strangers.max(axis=1)))
-    return Score(float(own.mean()), float(strangers.mean()), {"picked out": picked}), shown[0]
+    margin = float(1.96 * np.std(own - strangers.mean(axis=1), ddof=min(1, len(own) - 1)) / np.sqrt(len(own)))
+    return Score(float(own.mean()), float(strangers.mean()), margin, {"picked out": picked}), shown[0]
 
 
 def _search(subject: Subject, view: View, space: Space, steps: int) -> np.ndarray:
     like = concatenate([*view.victims.values(), *view.others]).take(slice(MAX_SOUGHT_ROWS))
-    return subject.differentiable.rows_behind(view.middle, view.update, like, space, steps)
+    return subject.differentiable.rows_behind(view, like, space, steps)
 
 
 def _line_ups(rows: Examples, pool: Examples) -> np.ndarray:

@@ -8,7 +8,8 @@ from scipy import stats
 from ...models.examples import Examples, concatenate
 from .findings import Score, Unsuited
 from .subject import KEPT, OUTSIDE, POOLED_ROWS, Subject
-from .watching import Trained, View
+from .view import View
+from .watching import Trained
 
 FALSE_ALARMS = 0.05
 _SUSPECTS = 32  # of each kind, for each watched device
@@ -18,7 +19,7 @@ _RIDGE = 0.05
 
 _MEASURE = (
     "The score is the chance that a row that was trained on ranks above one that was not (AUC), and a guess "
-    f'gets 0.5, give or take the "margin" (95%). "Caught" is the share of trained rows found at '
+    f'gets 0.5. "Caught" is the share of trained rows found at '
     f"{FALSE_ALARMS:.0%} false alarms."
 )
 UPDATE_METHOD = (
@@ -92,4 +93,4 @@ def separation(members: np.ndarray, outsiders: np.ndarray) -> Score:
     area = (ranks[: len(members)].sum() - len(members) * (len(members) + 1) / 2) / pairs
     margin = 1.96 * np.sqrt((len(ranks) + 1) / (12 * pairs))  # Mann and Whitney's, when nothing differs
     caught = np.mean(members > np.quantile(outsiders, 1 - FALSE_ALARMS, method="higher"))
-    return Score(float(area), 0.5, {"margin": float(margin), "caught": float(caught)})
+    return Score(float(area), 0.5, float(margin), {"caught": float(caught)})

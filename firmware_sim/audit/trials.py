@@ -15,7 +15,8 @@ from .findings import Finding, Score, Standing, Unsuited
 from .pictures import Picture, picture
 from .search import check_searchable
 from .subject import KEPT, OUTSIDE, Subject
-from .watching import VICTIMS, Trained, View, Watched, train, watch
+from .view import View
+from .watching import VICTIMS, Trained, Watched, train, watch
 
 Progress = Callable[[str], None]
 

@@ -9,7 +9,7 @@ from ...models.keyboard.vocabulary import RESERVED
 from ...quantization import length
 from .findings import Score, Unsuited
 from .subject import Subject
-from .watching import View
+from .view import View
 
 _PROBE_ROWS = 64
 _PROBE_STEP = 0.01  # of the weights' length
@@ -53,7 +53,7 @@ def recover_words(subject: Subject, views: list[View]) -> tuple[Score, Guessed]:
             found = _shares_found(rankings, concatenate([*view.victims.values(), *view.others]))
             more = {"anyone's": float(found.max()), "its baseline": float(found[0])}
     value, baseline = np.mean(shares, axis=0).tolist()
-    return Score(value, baseline, more), shown[0]
+    return Score(value, baseline, more=more), shown[0]
 
 
 def _typed(rows: Examples) -> np.ndarray:

@@ -2,42 +2,29 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...coordinator import Training
-from ...coordinator.calls import Call
+from ...coordinator.calls import Call, Outcome
 from ...experiment import Task
 from ...experiment.assets import Assets
-from ...federated import Accumulator, Aggregate, Contribution, Order
+from ...federated import Accumulator, Contribution, Order
+from ...federated.aggregation import State
+from ...federated.private_mean import PrivateMean
+from ...federated.server_optimizers import ServerOptimizer
 from ...foundation import FedlingError
+from ...models.bundle import Bundle
 from ...models.data import Schema, Source
 from ...models.examples import Examples, Signature
 from ..crew import Crew
 from ..direct import DirectFleet
 from .subject import ATTACKERS, KEPT, Subject
+from .view import Rotation, View
 
 VICTIMS = 8
-
-
-@dataclass(frozen=True)
-class View:
-    """One vector that an observer has, beside the truth that attacks on it are scored by."""
-
-    assets: Assets
-    weights: np.ndarray  # that the round began with
-    update: np.ndarray
-    victims: dict[str, Examples]  # scaled, as the model takes them
-    others: tuple[Examples, ...] = ()  # of the other devices in a sum
-    steps: int = 1  # of SGD
-
-    @property
-    def middle(self) -> np.ndarray:
-        """Several steps are much like one that is taken from the middle of their path (Zhu et al. 2023)."""
-        return self.weights + np.float32((self.steps - 1) / (2 * self.steps)) * self.update
 
 
 @dataclass(frozen=True)
@@ -86,25 +73,38 @@ class _Actor:
         )
 
 
+@dataclass
 class _Tap:
-    """An accumulator that also keeps what passes through it."""
+    """An accumulator that also keeps the victims' answers, by role."""
 
-    def __init__(self, inner: Accumulator, roles: Mapping[str, int]) -> None:
-        self._inner, self._roles = inner, roles
-        self.contributions: dict[int, Contribution] = {}
-        self.aggregate: Aggregate | None = None
+    inner: Accumulator
+    order: Order
+    weights: np.ndarray
+    roles: dict[str, int]
+    answers: dict[int, Contribution] = dataclasses.field(default_factory=dict)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+        return getattr(self.inner, name)
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
-        self._inner.accumulate(name, contribution)
-        if self._roles.get(name, VICTIMS) < VICTIMS:
-            self.contributions[self._roles[name]] = contribution
+        self.inner.accumulate(name, contribution)
+        if self.roles.get(name, VICTIMS) < VICTIMS:
+            self.answers[self.roles[name]] = contribution
 
-    def report(self) -> Aggregate:
-        self.aggregate = self._inner.report()
-        return self.aggregate
+
+@dataclass
+class _Finalizer:
+    """A server optimizer that also keeps the aggregate that it is given."""
+
+    inner: ServerOptimizer
+    given: np.ndarray | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def step(self, state: State, update: np.ndarray) -> tuple[State, np.ndarray]:
+        self.given = update
+        return self.inner.step(state, update)
 
 
 class _Seen(Exception):
@@ -113,23 +113,25 @@ class _Seen(Exception):
 
 class _WatchedTraining(Training):
     def __init__(self, subject: Subject, task: Task, stage: _Stage, round: int) -> None:
-        prepared = dataclasses.replace(subject.prepared, task=task)
-        super().__init__(prepared, task.process(), None, {}, self._stop)
+        process, prepared = task.process(), dataclasses.replace(subject.prepared, task=task)
+        self.finalizer = _Finalizer(process.finalizer)
+        super().__init__(
+            prepared, dataclasses.replace(process, finalizer=self.finalizer), None, {}, self._stop
+        )
         self._stage, self._watched_round = stage, round
         self.tap: _Tap | None = None
-        self.sent = self.checkpoint.state.model.weights
 
     def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
         order, accumulator = super().open(call, participation)
         self._stage.roles = None
         if call.round < self._watched_round or not call.collect.work.makes_update:
             return order, accumulator
-        self._stage.roles = self.roles = {}
-        self.tap, self.sent = _Tap(accumulator, self.roles), call.collect.model.weights
+        self._stage.roles = {}
+        self.tap = _Tap(accumulator, order, call.collect.model.weights, self._stage.roles)
         return order, self.tap  # pyright: ignore[reportReturnType]
 
     def _stop(self, _record: object) -> None:
-        if self.tap and self.tap.aggregate and self.roles:
+        if self.tap and self.tap.answers:  # a secret sample may be empty, and then the next round is watched
             raise _Seen
 
 
@@ -143,22 +145,41 @@ def watch(subject: Subject, task: Task, round: int, rows: int, *, swapped: bool 
     actors = {name: _Actor(name, own, stage) for name, own in subject.sources(KEPT).items()}
     try:
         DirectFleet(training, actors, Crew()).run()
-        raise FedlingError(f"the run ended before round {round}")
+        raise FedlingError(f"no device trained in round {round} or later")
     except _Seen:
         pass
-    tap, assets = training.tap, training.assets
-    assert tap and tap.aggregate and tap.aggregate.update is not None
-    cast = [
-        (name, assets.reading.scaled(held)) for name, held in map(stage.victim, range(len(training.roles)))
-    ]
-    singles = [
-        View(assets, training.sent, _dense(sent, assets), dict([cast[role]]), (), _steps(task, cast[role][1]))
-        for role, sent in sorted(tap.contributions.items())
-    ]
-    others = tuple(held for _, held in cast[VICTIMS:])
-    steps = _steps(task, cast[0][1])
-    total = View(assets, training.sent, tap.aggregate.update, dict(cast[:VICTIMS]), others, steps)
-    return Watched(singles, total)
+    tap, assets, bundle = training.tap, training.assets, subject.bundle
+    assert tap
+    cast = [(name, assets.reading.scaled(held)) for name, held in map(stage.victim, range(len(tap.roles)))]
+    scheme, rotation = tap.order.guard and tap.order.guard.scheme, None
+    if scheme and scheme.projection:
+        rotation = Rotation(
+            scheme.projection, bundle.size if isinstance(scheme, PrivateMean) else bundle.trainable_size
+        )
+
+    def view(update: np.ndarray, held: list[tuple[str, Examples]]) -> View:
+        whole = np.pad(update.astype(np.float32), (0, bundle.size - len(update)))
+        victims, others = dict(held[:VICTIMS]), tuple(rows for _, rows in held[VICTIMS:])
+        return View(assets, tap.weights, whole, victims, others, _steps(task, held[0][1]), rotation)
+
+    answers = {} if task.privacy.hides_updates else tap.answers
+    singles = [view(_decoded(answers[role], tap.order, bundle), [cast[role]]) for role in sorted(answers)]
+    if training.finalizer.given is None:
+        raise FedlingError("the task's algorithm never finalizes a round, so there is no aggregate to attack")
+    return Watched(singles, view(training.finalizer.given, cast))
+
+
+def _decoded(answer: Contribution, order: Order, bundle: Bundle) -> np.ndarray:
+    """One device's update, as well as a coordinator that reads its answer can tell."""
+    if order.guard is None:
+        assert answer.update is not None
+        return answer.update.to_dense(bundle.trainable_size)
+    scheme = order.guard.scheme
+    assert isinstance(scheme, PrivateMean)
+    lanes = scheme.shape(order.work, bundle).unpack(answer.opaque)
+    update = scheme.aggregate(*lanes.signed(), devices=1, size=bundle.size, round=1).update
+    assert update is not None
+    return update
 
 
 def _steps(task: Task, rows: Examples) -> int:
@@ -167,15 +188,10 @@ def _steps(task: Task, rows: Examples) -> int:
     return 1 if training.algorithm == "fedsgd" else min(steps, training.local_steps or steps)
 
 
-def _dense(sent: Contribution, assets: Assets) -> np.ndarray:
-    assert sent.update is not None and sent.state_update is not None
-    return np.append(sent.update.to_dense(assets.space.layout.size), sent.state_update).astype(np.float32)
-
-
 class _Noted(DirectFleet):
     took_part: frozenset[str] = frozenset()
 
-    def _answer(self, call: Call) -> Any:
+    def _answer(self, call: Call) -> Outcome:
         outcome = super()._answer(call)
         if call.collect.work.makes_update:
             self.took_part |= frozenset(outcome.accepted)
