@@ -11,7 +11,7 @@ from ..coordinator import OnRound, embedded_broker
 from ..experiment import RoundRecord, Summary, Task
 from ..foundation import FedlingError, locked
 from ..parties import Host, Party, finish, member_node
-from ..parties.running import unenrolled
+from ..parties.running import unenrolled, watched
 from ..protocol import Broker, MqttDriver, Node
 from ..protocol.node import Publish
 from .simulation import IN_MEMORY
@@ -28,7 +28,7 @@ def simulate_parties(
     """`out` is the host's folder, and holds the others' in `parties/`."""
     if scheduler:
         raise FedlingError("Parties take turns, so they cannot use a scheduler.")
-    return _with_parties(task, Path(out), lambda parties: run_in_memory(parties, on_round))
+    return _with_parties(task, Path(out), run_in_memory, on_round)
 
 
 def run_parties_locally(
@@ -38,12 +38,12 @@ def run_parties_locally(
     if task.simulation.is_modelled:
         raise FedlingError("Parties lose messages and crash only in memory. Leave out the broker.")
 
-    def drive(parties: list[Party]) -> None:
+    def drive(parties: list[Party], note: OnRound) -> None:
         with ExitStack() as stack:
             address = Broker.on_loopback(broker or stack.enter_context(embedded_broker()))
-            MqttDriver(address, [_node(party, address, on_round) for party in parties]).run()
+            MqttDriver(address, [_node(party, address, note) for party in parties]).run()
 
-    return _with_parties(task, Path(out), drive)
+    return _with_parties(task, Path(out), drive, on_round)
 
 
 def simulated_party(task: Task, name: str, out: Path) -> Party:
@@ -107,13 +107,15 @@ def _node(party: Party, broker: Broker, on_round: OnRound | None) -> Node:
     return member_node(party, identity, rng=random.Random(party.name))
 
 
-def _with_parties(task: Task, out: Path, drive: Callable[[list[Party]], None]) -> Summary:
+def _with_parties(
+    task: Task, out: Path, drive: Callable[[list[Party], OnRound], None], on_round: OnRound | None
+) -> Summary:
     with ExitStack() as stack:
         parties = []
         for name in sorted(task.parties.tables, key=lambda name: name != task.parties.host):
             stack.enter_context(locked(_folder(task, name, out), "party"))
             parties.append(simulated_party(task, name, out))
-        drive(parties)
+        drive(parties, stack.enter_context(watched(task, out, on_round)))
         for party in parties[1:]:
             finish(party)
         return finish(parties[0], parties[1:])

@@ -27,11 +27,14 @@ class Part(msgspec.Struct, frozen=True):
         return Part(trainer.constrained(weights), moments)
 
 
-class Progress(msgspec.Struct, kw_only=True):
-    round: int = 0
+class Parts(msgspec.Struct, kw_only=True):
     encoder: Part | None = None  # None at a host that has only labels
     head: Part | None = None
-    decoy: Part | None = None  # vertical: the head that learns the noisy labels and gives the gradients
+
+
+class Progress(Parts, kw_only=True):
+    round: int = 0
+    decoy: Parts | None = None  # vertical: the host's parts that learn noisy labels and give the gradients
     anchors: np.ndarray | None = None  # transfer: the shared people's mean embeddings
     train_loss: float | None = None
     metrics: dict[str, float | None] = {}

@@ -23,8 +23,6 @@ from .requests import ANSWERS, Answer, Ask, Numbered, Plan, answer_of, seal_cont
 log = logging.getLogger(__name__)
 
 QUIET_WAIT_S = 3.0
-# So that a party whose messages are lost is asked again soon, however long it has been at work.
-REOPEN_S = 600.0
 
 
 class Host:
@@ -83,6 +81,8 @@ class Host:
             case Done(requests):
                 self._unanswered, self._say_waiting_at_s = requests, now_s + QUIET_WAIT_S
         if self._exchange and now_s >= self._exchange.closes_at_s:
+            for name in self._exchange.awaited:
+                board.lose(name)
             self._exchange, self._say_waiting_at_s = None, now_s + QUIET_WAIT_S
             if not self._unanswered:
                 self._advance(now_s)
@@ -131,7 +131,7 @@ class Host:
         if self._began_s is None:
             self._began_s = now_s - self._meter.elapsed_s
         self._exchanges, self._sealed = self._exchanges + 1, {}
-        self._exchange = Exchange(self._exchanges, list(self._unanswered), now_s, REOPEN_S)
+        self._exchange = Exchange(self._exchanges, list(self._unanswered), now_s, math.inf)
         for name in self._exchange.invited:
             self._invite(name, self._exchange, now_s)
 

@@ -131,7 +131,7 @@ class _Attempt:
             case Align() if self._intersection:
                 self._align(self._intersection.rows(request.places), request)
             case Step() if kept and party.is_vertical:
-                self._round = self._round or Encoding(party, kept, progress)
+                self._round = self._round or Encoding(party, kept, progress, progress.round + 1)
                 assert isinstance(self._round, Encoding)
                 return self._round.answer(request)
             case Encode(start, stop) if kept and party.is_vertical and start < stop <= len(self._aligned):

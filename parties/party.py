@@ -19,7 +19,7 @@ from ..models.data.spelling import label_key, name_key
 from ..models.examples import Examples
 from ..models.keras_export import PLAIN_ENCODER, ModelSource, export_source
 from ..models.split_trainer import SplitTrainer
-from .checkpoint import Checkpoint, Part, Progress, read_checkpoint
+from .checkpoint import Checkpoint, Part, Parts, Progress, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -105,9 +105,11 @@ class Party:
 
     def begin(self, run: bytes, shared: np.ndarray, training: int) -> Checkpoint:
         """Round 0, with these rows as the shared people."""
-        head = self.head and Part(self.head.export.weights)
-        has_decoy = self.is_vertical and self.task.parties.label_noise > 0
-        start = Progress(encoder=self._first_weights(), head=head, decoy=head if has_decoy else None)
+        encoder, head = self._first_weights(), self.head and Part(self.head.export.weights)
+        has_decoy = self.is_host and self.is_vertical and self.task.parties.label_noise > 0
+        start = Progress(
+            encoder=encoder, head=head, decoy=Parts(encoder=encoder, head=head) if has_decoy else None
+        )
         return Checkpoint(
             run=run,
             secret=self.secret,

@@ -44,7 +44,7 @@ def run_plan(
     yield _all(party, Open(run, done, party.terms, done < training.rounds))
     if not (kept and done):
         kept = yield from _align(party, run)
-    progress = copy.copy(kept.rounds[-1])
+    progress = kept.rounds[-1]
     noisy = vertical.noisy_labels(party) if progress.decoy and done < training.rounds else party.people.y
     for round in range(done + 1, training.rounds + 1):
         rate = training.learning_rate * Schedule(training.schedule).factor(round, training.rounds)

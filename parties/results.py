@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..experiment import RoundRecord, Summary
-from ..experiment.report import render_report
+from ..experiment.report import write_report
 from ..foundation import FedlingError, digest
 from ..models.keras_export import joined_files
 from ..models.standalone import standalone_tflite
@@ -21,6 +21,7 @@ PREDICTIONS = "predictions.csv"
 def record_round(party: Party, progress: Progress) -> RoundRecord:
     record = RoundRecord(
         round=progress.round,
+        invited=len(party.task.parties.tables),
         updates=len(party.task.parties.tables),
         train_loss=progress.train_loss,
         metrics=progress.metrics,
@@ -88,10 +89,7 @@ def finish(party: Party, others: Sequence[Party] = ()) -> Summary:
         classes=party.classes,
     )
     if last.metrics:
-        history = [record for record in party.folder.history() if record.round <= last.round]
-        party.folder.write(
-            "report.html", render_report(party.folder.path.resolve().name, summary, history).encode()
-        )
+        write_report(party.folder, summary)
     party.folder.write_summary(summary)
     return summary
 

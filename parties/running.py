@@ -2,11 +2,14 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..coordinator import Fleet, OnRound
 from ..coordinator.roster import Revoked
-from ..experiment import Summary, Task, TaskLike, load_task
+from ..experiment import RoundRecord, Summary, Task, TaskLike, load_task
+from ..experiment.live import Live, Progress, beacon
 from ..experiment.settings.parties import KINDS
 from ..foundation import FedlingError, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
@@ -54,9 +57,27 @@ def run_party(
     with locked(folder, "party"):
         party = Party(task, own, folder, Path(data) if data else None)
         who = who or unenrolled(party, address)
-        node = Host(party, who, revoked, on_round) if party.is_host else member_node(party, who, on_round)
-        MqttDriver(address, [node], patience_s=math.inf if wait else FIRST_CONNECTION_S).run()
-        return finish(party)
+        with watched(task, folder, on_round) as note:
+            node = Host(party, who, revoked, note) if party.is_host else member_node(party, who, note)
+            MqttDriver(address, [node], patience_s=math.inf if wait else FIRST_CONNECTION_S).run()
+            return finish(party)
+
+
+@contextmanager
+def watched(task: Task, folder: Path, on_round: OnRound | None) -> Iterator[OnRound]:
+    """Keeps the folder's live state current for the dashboard, and passes each round on."""
+    live = Live(rounds=task.training.rounds, progress=Progress(0, "finding the shared people"))
+
+    def note(record: RoundRecord) -> None:
+        nonlocal live
+        is_last = record.round >= live.rounds
+        progress = Progress(record.round + (not is_last), "finishing" if is_last else "training")
+        live = Live(rounds=live.rounds, progress=progress, bytes=record.bytes)
+        if on_round:
+            on_round(record)
+
+    with beacon(folder, lambda: live):
+        yield note
 
 
 def unenrolled(party: Party, broker: Broker) -> Identity:

@@ -14,9 +14,8 @@ from .checkpoint import Checkpoint, Part, Progress
 from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding
 from .party import Party
 from .requests import Answer, Ask, Merge, Plan, Train, answer_of
-from .vertical import embed
+from .vertical import MIN_STEPS, embed
 
-MIN_STEPS = 100  # in a round; a small table is passed over several times
 MAX_ANCHOR_VALUES = 2**24
 
 
@@ -54,6 +53,7 @@ class Transferring:
         party, progress, size = self._party, self._progress, self._party.task.training.batch_size
         rows = np.flatnonzero(self._labelled | (self._places >= 0))
         steps, losses = -(-len(rows) // size), []
+        # A small table is passed over several times, once there are anchors to keep it from overfitting.
         passes = -(-MIN_STEPS // steps) if steps and progress.anchors is not None else min(steps, 1)
         for _ in range(passes):
             losses = [self._step(batch, rate) for batch in np.array_split(self._rng.permutation(rows), steps)]

@@ -4,11 +4,13 @@ import numpy as np
 
 from ..foundation import Refusal, digest
 from ..models.examples import Examples
-from .checkpoint import Checkpoint, Progress
+from .checkpoint import Checkpoint, Parts, Progress
 from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding, check_converges
 from .party import Party
 from .requests import Answer, Ask, Encode, Plan, Request, Step, answer_of
 
+MIN_STEPS = 20  # in a round
+_MIN_ROWS = 32
 _VALUES_AT_ONCE = 2**18  # of one party's activations outside training
 
 
@@ -16,31 +18,32 @@ def batches(party: Party, kept: Checkpoint, round: int) -> list[np.ndarray]:
     """Places among the shared people. Every party draws the same, so that they need not be sent."""
     training = party.task.training
     order = np.random.default_rng((training.seed, round)).permutation(kept.training).astype("<i4")
-    return np.array_split(order, -(-kept.training // training.batch_size))
+    least = min(MIN_STEPS, kept.training // _MIN_ROWS)  # a small table gets small batches
+    return np.array_split(order, max(-(-kept.training // training.batch_size), least))
 
 
 class Encoding:
     """One party's encoder, from one round's start to its end."""
 
-    def __init__(self, party: Party, kept: Checkpoint, progress: Progress) -> None:
+    def __init__(self, party: Party, kept: Checkpoint, parts: Parts, round: int) -> None:
         assert party.encoder
-        self._party, self._kept, self._progress, self._trainer = party, kept, progress, party.encoder.trainer
-        self._round = progress.round + 1
+        self._party, self._kept, self._parts, self._trainer = party, kept, parts, party.encoder.trainer
+        self._round = round
         self._batches = batches(party, kept, self._round)
         self._awaiting: int | None = None  # the batch whose gradient is to come
 
     def forward(self, batch: int) -> np.ndarray:
-        assert self._progress.encoder
+        assert self._parts.encoder
         self._awaiting = batch
-        return self._trainer.forward(self._progress.encoder.weights, self._x(batch), self._dropout(batch))
+        return self._trainer.forward(self._parts.encoder.weights, self._x(batch), self._dropout(batch))
 
     def descend(self, gradient: np.ndarray, rate: float) -> None:
-        batch, self._awaiting, encoder = self._awaiting, None, self._progress.encoder
+        batch, self._awaiting, encoder = self._awaiting, None, self._parts.encoder
         assert encoder and batch is not None
         found = self._trainer.backward(
             encoder.weights, Examples((self._x(batch),), (gradient,)), self._dropout(batch)
         )
-        self._progress.encoder = encoder.stepped(self._trainer, found, rate)
+        self._parts.encoder = encoder.stepped(self._trainer, found, rate)
 
     def answer(self, step: Step) -> Answer:
         task = self._party.task
@@ -97,43 +100,63 @@ def train_round(
 ) -> Plan[None]:
     """One pass over the shared people, then a score on those held out.
 
-    With label noise, all gradients come from a decoy head that sees only the `noisy` labels. The head that
-    predicts learns the true ones from the same activations, and nothing that is sent depends on it.
+    With label noise, the others' gradients come from a decoy of the host's encoder and head, which sees only
+    the `noisy` labels. The true ones learn from the same activations, and affect nothing that is sent.
     """
     assert party.head
     task, trainer, round = party.task, party.head.trainer, progress.round + 1
     up, down = Coding(task.compression, ACTIVATION_STEP), Coding(task.compression, GRADIENT_STEP)
-    own = party.encoder and Encoding(party, kept, progress)
+    true = _HostParts(party, kept, progress, round)
+    decoy = progress.decoy and _HostParts(party, kept, progress.decoy, round, noisy)
     gradients: dict[str, bytes] = {}
     loss_sum = 0.0
     for batch, places in enumerate(batches(party, kept, round)):
         steps = {name: Step(gradients.get(name), rate, batch, digest(places)) for name in party.others}
         found = _decoded(party, (yield Ask(steps, pieces=1)), up, len(places))
-        found |= {party.name: own.forward(batch)} if own else {}
-        names, joined = _joined(party, found)
-        rows, rng = kept.shared[places], party.rng("head", round, batch)
-        assert progress.head
-        true = told = trainer.backward(progress.head.weights, party.people.examples(rows, joined), rng)
-        progress.head = progress.head.stepped(trainer, true, rate)
-        if progress.decoy:
-            told = trainer.backward(progress.decoy.weights, Examples((joined,), (noisy[rows],)), rng)
-            progress.decoy = progress.decoy.stepped(trainer, told, rate)
-        assert told.input_gradient is not None
-        by_party = dict(zip(names, np.hsplit(told.input_gradient * len(rows), len(names)), strict=True))
-        if own:
-            own.descend(by_party[party.name], rate)
-        gradients = {name: down.encode(by_party[name], rng) for name in party.others}
-        loss_sum += true.loss * len(rows)
+        told, loss = true.step(batch, kept.shared[places], found, rate)
+        if decoy:
+            told, _ = decoy.step(batch, kept.shared[places], found, rate)
+        rng = party.rng("rounding", round, batch)
+        gradients = {name: down.encode(told[name], rng) for name in party.others}
+        loss_sum += loss * len(places)
     check_converges(loss_sum)
     yield Ask({name: Step(gradients[name], rate, None, b"") for name in party.others})
     progress.train_loss = loss_sum / kept.training
     first = kept.training if kept.training < len(kept.shared) else 0
     rows = kept.shared[first:]
-    joined = yield from activations(party, progress, party.x[rows], first)
+    examples = party.people.examples(rows, (yield from activations(party, progress, party.x[rows], first)))
     assert progress.head
-    progress.metrics = dict(
-        trainer.metrics(trainer.evaluate(progress.head.weights, party.people.examples(rows, joined)))
-    )
+    progress.metrics = dict(trainer.metrics(trainer.evaluate(progress.head.weights, examples)))
+
+
+class _HostParts:
+    """The head and any encoder of the host, for one round. They learn the true labels, or else `labels`."""
+
+    def __init__(
+        self, party: Party, kept: Checkpoint, parts: Parts, round: int, labels: np.ndarray | None = None
+    ) -> None:
+        self._party, self._parts, self._round, self._labels = party, parts, round, labels
+        self._own = party.encoder and Encoding(party, kept, parts, round)
+
+    def step(
+        self, batch: int, rows: np.ndarray, found: dict[str, np.ndarray], rate: float
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """Each party's gradient, of each row's own loss, and the batch's loss."""
+        party, parts, own = self._party, self._parts, self._own
+        assert party.head and parts.head
+        names, joined = _joined(party, found | ({party.name: own.forward(batch)} if own else {}))
+        examples = party.people.examples(rows, joined)
+        if self._labels is not None:  # without sample weights, which often follow the labels
+            examples = Examples((joined,), (self._labels[rows],))
+        back = party.head.trainer.backward(
+            parts.head.weights, examples, party.rng("head", self._round, batch)
+        )
+        parts.head = parts.head.stepped(party.head.trainer, back, rate)
+        assert back.input_gradient is not None
+        gradients = dict(zip(names, np.hsplit(back.input_gradient * len(rows), len(names)), strict=True))
+        if own:
+            own.descend(gradients[party.name], rate)
+        return gradients, back.loss
 
 
 def activations(party: Party, progress: Progress, x: np.ndarray, first: int = 0) -> Plan[np.ndarray]:

@@ -19,7 +19,7 @@ CHOICES = {}
 
 _Name = Annotated[str, Meta(min_length=1)]
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "training": {"rounds": 10, "batch_size": 256, "learning_rate": 0.005, "schedule": "cosine"},
+    "training": {"rounds": 20, "batch_size": 256, "learning_rate": 0.005, "schedule": "cosine"},
     "data": {"standardize": True, "holdout": 0.2},
 }
 # Every key of the other tables that parties heed. Any other is refused, so that none is silently dropped.
@@ -53,7 +53,7 @@ class PartiesSettings(Table, frozen=True, kw_only=True):
     id: _Name = "id"
     exact_ids: bool = False
     width: Annotated[int, Meta(ge=1, le=1024)] = 4
-    label_noise: Annotated[float, Meta(ge=0, lt=1)] = 0.5
+    label_noise: Annotated[float, Meta(ge=0, lt=1)] = 0.25
     alignment: Annotated[float, Meta(ge=0, le=1000)] = 1.0
     predict: _Name | None = None
 

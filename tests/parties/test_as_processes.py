@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from fedling.foundation import FedlingError
+from fedling.parties import run_party
+from support.parties import parties_of, write_vertical
+from support.processes import wait_for
+
+LOOPBACK = "mqtt://127.0.0.1:1"  # never reached
+
+
+@pytest.mark.slow
+def test_enrolled_parties_finish_though_a_member_and_the_host_are_killed(real_fleet, start, tmp_path):
+    task = write_vertical(tmp_path / "task")
+    task.write_text(task.read_text().replace("rounds = 4", "rounds = 60"))
+    for name in ("shop", "phone"):
+        (task.parent / "train" / name).mkdir(parents=True)  # the fleet enrols these names
+    parties_of(task, tmp_path / "warm")  # exports, so that no process needs TensorFlow
+    fleet = real_fleet(task).start_broker()
+
+    def peer(name):
+        who = ("--fleet", fleet.folder) if name == "bank" else ("--identity", fleet.identity_file(name))
+        return start("peer", task, "--out", fleet.run if name == "bank" else tmp_path / name, *who)
+
+    peers = {name: peer(name) for name in ("shop", "bank", "phone")}
+    for name in ("shop", "bank"):
+        done = len(fleet.history())
+        wait_for(lambda done=done: len(fleet.history()) > done + 1, lambda: peers["bank"].output)
+        peers[name].kill()
+        assert len(fleet.history()) < 60
+        peers[name] = peer(name)
+    for own in peers.values():
+        own.succeeds()
+    summary = json.loads((fleet.run / "summary.json").read_text())
+    assert list(fleet.history()) == list(range(1, 61))
+    assert summary["metrics"]["accuracy"] > 0.8
+    assert len((fleet.run / "predictions.csv").read_text().splitlines()) == 101
+    assert [path.name for path in (tmp_path / "shop").glob("*.tflite")] == ["encoder.tflite"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "Give the host its fleet's folder"),
+        ({"broker": LOOPBACK}, "a broker and a name"),
+        ({"broker": LOOPBACK, "name": "shpo"}, "Did you mean 'shop'"),
+        ({"broker": LOOPBACK, "name": "shop", "data": "absent.csv"}, "absent.csv: no such file"),
+    ],
+)
+def test_a_party_that_cannot_start_says_why(tmp_path, options, cause):
+    with pytest.raises(FedlingError, match=cause):
+        run_party(write_vertical(tmp_path / "task"), tmp_path / "run", **options)
