@@ -9,16 +9,19 @@ const BY_BYTES = { key: "bytes", title: "bytes, up and down, of all devices", ho
 function chartsOf(runs, chosen) {
   const charts = [];
   const add = (title, x, series, more = {}) => {
+    const drawn = series.filter(([name]) => runs.some((run) => run.curves[name]));
     const lines = runs.flatMap((run, at) =>
-      series.filter(([name]) => run.curves[name]).map(([name, label], nth) => ({
+      drawn.flatMap(([name, label], nth) => !run.curves[name] ? [] : {
         x: run.curves[name][x.key],
         y: run.curves[name].value,
         label: [runs.length > 1 && run.status.name, label].filter(Boolean).join(", "),
         colour: COLOURS[runs.length > 1 ? at : nth],
         dashed: runs.length > 1 && nth > 0,
-      })),
+      }),
     );
-    if (lines.length) charts.push({ title, x, lines, ...more });
+    const kinds = drawn.map(([, label], nth) => [label, runs.length > 1 ? "var(--faint)" : COLOURS[nth], runs.length > 1 && nth > 0]);
+    const names = runs.length > 1 ? runs.map((run, at) => [run.status.name, COLOURS[at]]) : [];
+    if (lines.length) charts.push({ title, x, lines, legend: [...names, ...kinds], ...more });
   };
   for (const metric of new Set([...metricNames(runs), "loss"])) {
     const series = [[`metrics/${metric}`, metric === "loss" ? "evaluated" : ""]];
@@ -40,7 +43,7 @@ function chartsOf(runs, chosen) {
     const [x, y] = [0, 1].map((column) => spread.histogram.map((bin) => bin[column]));
     const line = { x, y, label: runs.length > 1 ? chosen.status.name : "", colour: COLOURS[runs.indexOf(chosen)], bars: true };
     const axis = { title: "score on a device's own data", hover: "%{x}" };
-    charts.push({ title: `devices by their ${spread.metric}`, x: axis, lines: [line], fromZero: true, whole: true });
+    charts.push({ title: `devices by their ${spread.metric}`, x: axis, lines: [line], legend: [[line.label, line.colour]], fromZero: true, whole: true });
   }
   return charts;
 }
@@ -60,6 +63,7 @@ function layout(chart) {
   const axis = (bytes, everyOne) => ({
     gridcolor: colour("--line"),
     zeroline: false,
+    ticklabelstandoff: 4,
     automargin: true,
     fixedrange: matchMedia("(pointer: coarse)").matches, // a finger on a chart scrolls the page
     ...(bytes && { tickformat: ".3~s", ticksuffix: "B" }),
@@ -99,11 +103,13 @@ function drawCharts(runs, chosen) {
     Plotly.purge(card.querySelector(".plot"));
     chartCards.delete(key);
   }
-  fill($("#charts"), ...cards);
+  // By identity, since two cards that are not drawn yet look alike.
+  const grid = $("#charts"), all = [...cards, $("#final")];
+  if (all.some((card, at) => card !== grid.children[at])) grid.replaceChildren(...all);
   charts.forEach((chart, at) => {
     const traces = chart.lines.map((line) => trace(line, chart));
     Plotly.react(cards[at].querySelector(".plot"), traces, layout(chart), { displayModeBar: false, responsive: true });
-    const entries = chart.lines.filter((line) => line.label).map((line) => el("span", {}, swatch(line.colour, line.dashed), line.label));
+    const entries = chart.legend.filter(([label]) => label).map(([label, ...look]) => el("span", {}, swatch(...look), label));
     fill(cards[at].querySelector(".legend"), ...entries);
   });
 }

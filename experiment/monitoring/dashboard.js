@@ -38,7 +38,7 @@ function drawFigures(status) {
   const planned = status.rounds && status.rounds !== status.round ? ` of ${count(status.rounds)}` : "";
   fill($("#figures"), ...[
     ...metricNames([{ status }]).slice(0, 3).map((name) => tile(name, figure(status.metrics[name]))),
-    tile("rounds", count(status.round) + planned, status.elapsed_s ? `in ${duration(status.elapsed_s)}` : ""),
+    tile("rounds", count(status.round) + planned, status.elapsed_s ? `${duration(status.elapsed_s)} on its clock` : ""),
     devices != null && tile("devices", count(devices), aboutDevices),
     tile("updates", count(status.updates), status.refused ? `${count(status.refused)} refused or missing` : ""),
     tile("traffic", byteSize(total(bytes)), `${byteSize(bytes.up)} of it up`),

@@ -6,13 +6,13 @@ const FIELDS = ["name", "state", "hardware", "up", "down", "lastRound", "refusal
 const COLUMNS = [
   { key: "name", title: "device", show: named },
   { key: "state", title: "state", show: pill },
-  { key: "hardware", title: "hardware", show: named },
+  { key: "refusals", title: "refusals", show: count, class: "number", always: true },
+  { key: "suspicion", title: "suspicion", show: (score) => (score ? score.toFixed(2) : "–"), class: "number", always: true },
+  { key: "clipped", title: "clipped", show: count, class: "number" },
   { key: "up", title: "up", show: byteSize, class: "number" },
   { key: "down", title: "down", show: byteSize, class: "number" },
   { key: "lastRound", title: "last update in", show: (round) => `round ${count(round)}`, class: "number" },
-  { key: "refusals", title: "refusals", show: count, class: "number", always: true },
-  { key: "clipped", title: "clipped", show: count, class: "number" },
-  { key: "suspicion", title: "suspicion", show: (score) => score.toFixed(2), class: "number", always: true },
+  { key: "hardware", title: "hardware", show: named },
   { key: "why", title: "why", show: (text) => el("span", { dir: "auto" }, text), class: "prose" },
 ];
 const collator = new Intl.Collator("en", { numeric: true });
