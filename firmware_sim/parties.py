@@ -66,12 +66,11 @@ def run_in_memory(parties: list[Party], on_round: OnRound | None = None, route: 
             if not party.is_host and rng.random() < settings.crashes:
                 crashes[party] = turns + rng.randrange(_TURNS_A_ROUND)
 
-    def count_round(record: RoundRecord) -> None:
+    def count_round(record: RoundRecord) -> bool | None:
         nonlocal rounds
         rounds += 1
         plan_crashes()
-        if on_round:
-            on_round(record)
+        return on_round and on_round(record)
 
     def is_due() -> bool:
         nonlocal turns

@@ -34,7 +34,8 @@ def intersect(party: Party, keys: Sequence[str]) -> Plan[tuple[np.ndarray, dict[
         with answer_of(name):
             places[name] = asker.match(*answers[name]).astype("<i4")
     shared = np.flatnonzero(np.min(list(places.values()), axis=0) >= 0)
-    return shared[np.argsort(party.lots("order", [keys[row] for row in shared]), kind="stable")], places
+    lots = party.lots("order", [keys[row] for row in shared.tolist()])
+    return shared[np.argsort(lots, kind="stable")], places
 
 
 def overlaps(places: dict[str, np.ndarray]) -> str:

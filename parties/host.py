@@ -3,11 +3,10 @@
 import logging
 import math
 import os
-from collections.abc import Callable
 
+from ..coordinator import OnRound
 from ..coordinator.roster import Revoked
 from ..coordinator.switchboard import Heard, Switchboard
-from ..experiment import RoundRecord
 from ..foundation import FedlingError, Refusal, pack, unpack
 from ..protocol import Identity, Traffic, frames
 from ..protocol.exchange import Exchange
@@ -31,7 +30,7 @@ class Host:
         party: Party,
         identity: Identity,
         revoked: Revoked = frozenset,
-        on_round: Callable[[RoundRecord], None] | None = None,
+        on_round: OnRound | None = None,
     ) -> None:
         kept = read_checkpoint(party.folder.path)
         last = kept.rounds[-1] if kept else None

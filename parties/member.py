@@ -3,15 +3,15 @@
 import copy
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 
+from ..coordinator import OnRound
 from ..edge_client import Device
 from ..edge_client.piece import Declined
-from ..experiment import RoundRecord
 from ..foundation import FedlingError, Refusal, pack, unpack
 from ..protocol import Identity
 from ..protocol.messages import Invite
@@ -41,8 +41,6 @@ from .transfer import Transferring
 from .vertical import Encoding, embed
 
 log = logging.getLogger(__name__)
-
-OnRound = Callable[[RoundRecord], None]
 
 
 def member_node(

@@ -2,13 +2,12 @@
 
 import copy
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
-from ..experiment import RoundRecord
+from ..coordinator import OnRound
 from ..federated import Schedule
 from ..foundation import FedlingError
 from ..protocol import Traffic
@@ -35,9 +34,7 @@ class Meter:
         return copy.copy(self.traffic), self.elapsed_s
 
 
-def run_plan(
-    party: Party, run: bytes, meter: Meter, on_round: Callable[[RoundRecord], None] | None
-) -> Plan[None]:
+def run_plan(party: Party, run: bytes, meter: Meter, on_round: OnRound | None) -> Plan[None]:
     """It begins at the last checkpoint, so after any party's restart it is simply begun again."""
     training, kept = party.task.training, read_checkpoint(party.folder.path)
     done = kept.round if kept else 0
@@ -56,8 +53,8 @@ def run_plan(
         yield _all(party, Save(progress.bytes, progress.elapsed_s))
         record = record_round(party, progress)
         msgspec.structs.replace(kept, rounds=(progress,)).write(party.folder.path)
-        if on_round:
-            on_round(record)
+        if on_round and on_round(record):
+            break
     if party.newcomers:
         yield from _predict(party, progress)
     progress.bytes, progress.elapsed_s = meter.read()

@@ -97,7 +97,8 @@ class Numbered(_Request, frozen=True):
 
 
 REQUESTS = msgspec.msgpack.Decoder(Numbered)
-ANSWERS = msgspec.msgpack.Decoder(Annotated[Answer, Meta(max_length=4)] | None)
+_Pieces = Annotated[Answer, Meta(max_length=4)]
+ANSWERS = msgspec.msgpack.Decoder(_Pieces | None)
 
 
 @dataclass(frozen=True)

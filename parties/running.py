@@ -68,13 +68,12 @@ def watched(task: Task, folder: Path, on_round: OnRound | None) -> Iterator[OnRo
     """Keeps the folder's live state current for the dashboard, and passes each round on."""
     live = Live(rounds=task.training.rounds, progress=Progress(0, "finding the shared people"))
 
-    def note(record: RoundRecord) -> None:
+    def note(record: RoundRecord) -> bool | None:
         nonlocal live
         is_last = record.round >= live.rounds
         progress = Progress(record.round + (not is_last), "finishing" if is_last else "training")
         live = Live(rounds=live.rounds, progress=progress, bytes=record.bytes)
-        if on_round:
-            on_round(record)
+        return on_round and on_round(record)
 
     with beacon(folder, lambda: live):
         yield note
@@ -100,5 +99,10 @@ def _enrolled(
     if who.name == task.parties.host:
         raise FedlingError(
             f"{who.name!r} is the host, so give it the fleet's folder instead of an identity file."
+        )
+    if who.floor:
+        raise FedlingError(
+            f"{identity} requires secure aggregation or noise, and a party sends values for single rows "
+            "without either. Enrol it without that floor."
         )
     return who.name, who, frozenset

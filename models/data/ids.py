@@ -9,8 +9,8 @@ from .rows import Field
 from .spelling import MISSING, tidy
 
 _KEPT_AS_TEXT = re.compile(r"""="(.*)"|'(.*)""")  # a spreadsheet's two ways to keep leading zeros
-_WHOLE = re.compile(r"\+?0*(\d+?)(?:[.,]00?)?")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'])\d{3}(?:\1\d{3})*")
+_WHOLE = re.compile(r"\+?0*(\d+?)(?:[.,]0+)?")
+_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'])\d{3}(?:\2\d{3})*)(?:[.,]00?)?")
 _WHOLE_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]000")
 _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d+))?e\+(\d{1,3})")
 _EXACT_DIGITS = 15  # of a number that has been a float
@@ -21,15 +21,17 @@ def id_keys(field: Field, exact: bool) -> list[str]:
     """What each row's id is matched by. Unless `exact`, case, spaces and number formats do not count."""
     assert field.texts is not None
     keys = []
+    # Beside 1,234 it is plain that 1,000 is a thousand.
+    groups = any(_GROUPED.fullmatch(t) and not _WHOLE_OR_THOUSANDS.fullmatch(t) for t in field.texts)
     for code, text in enumerate(field.texts):
         try:
-            keys.append(_key(text, exact))
+            keys.append(_key(text, exact, groups))
         except ValueError as error:
             raise field.fault(field.values == code, *error.args) from None
     return [keys[code] for code in field.values.tolist()]
 
 
-def _key(text: str, exact: bool) -> str:
+def _key(text: str, exact: bool, groups_thousands: bool) -> str:
     key = tidy(text).casefold()
     if guarded := _KEPT_AS_TEXT.fullmatch(key):
         key = guarded[1] or guarded[2] or ""
@@ -37,16 +39,16 @@ def _key(text: str, exact: bool) -> str:
     if key in MISSING or key in ("none", "#ref!", "#value!"):
         raise ValueError("an id is missing", "Fill it in or delete the row.")
     if scientific := _SCIENTIFIC.fullmatch(key):
-        if not int(scientific[3]) <= len(scientific[2] or "") or int(scientific[3]) >= _EXACT_DIGITS:
+        if int(scientific[3]) > min(len(scientific[2] or ""), _EXACT_DIGITS - 1):
             raise ValueError("an id was saved as a rounded number, so its last digits are lost", _AS_TEXT)
         number = Decimal(key.replace(",", "."))
         key = str(int(number)) if number == int(number) else key
     if exact:
         return text.strip()
-    if _WHOLE_OR_THOUSANDS.fullmatch(key):
+    if not groups_thousands and _WHOLE_OR_THOUSANDS.fullmatch(key):
         raise ValueError("an id's mark could be a decimal mark or a thousands separator", _AS_TEXT)
     if grouped := _GROUPED.fullmatch(key):
-        return key.replace(grouped[1], "")
+        return grouped[1].replace(grouped[2], "")
     whole = len(key) < 100 and _WHOLE.fullmatch(key)
     return whole[1] if whole else key
 

@@ -242,5 +242,5 @@ def _not_a_number(path: Path, at: str, cell: str, mark: str) -> DataError:
         cause, fix = f"the decimal mark is {mark!r}, but not here", "Write all numbers with the same mark."
     else:
         cause = "not a number"
-        fix = "Write a plain number. If the model does not take this column, list it as `ignore` in [data]."
+        fix = "Write a plain number. If the model does not take this column, list it as `ignore` in the task."
     return fault(path, cause, fix, at=at, found=cell)

@@ -1,9 +1,13 @@
 import json
 
+import msgspec
 import pytest
 
+from fedling.coordinator import Fleet
 from fedling.foundation import FedlingError
 from fedling.parties import run_party
+from fedling.protocol import Broker, Identity
+from fedling.protocol.floor import Floor
 from support.parties import parties_of, write_vertical
 from support.processes import wait_for
 
@@ -51,3 +55,11 @@ def test_enrolled_parties_finish_though_a_member_and_the_host_are_killed(real_fl
 def test_a_party_that_cannot_start_says_why(tmp_path, options, cause):
     with pytest.raises(FedlingError, match=cause):
         run_party(write_vertical(tmp_path / "task"), tmp_path / "run", **options)
+
+
+def test_an_identity_that_requires_masking_is_no_party(tmp_path):
+    Fleet.create(tmp_path / "fleet", Broker("127.0.0.1", 1)).enroll(["shop"])
+    file = tmp_path / "fleet/identities/shop.json"
+    msgspec.structs.replace(Identity.load(file), floor=Floor(secure_aggregation=True)).save(file)
+    with pytest.raises(FedlingError, match="requires secure aggregation"):
+        run_party(write_vertical(tmp_path / "task"), tmp_path / "run", identity=file)

@@ -44,6 +44,10 @@ def test_spellings_of_one_id_match(tmp_path, spellings):
     assert len({keys(tmp_path, own)[0] for own in spellings}) == 1
 
 
+def test_a_columns_other_ids_show_whether_a_mark_groups_thousands(tmp_path):
+    assert keys(tmp_path, "1,000", "1,001", "2,500.00", "1") == ["1000", "1001", "2500", "1"]
+
+
 def test_different_ids_stay_apart(tmp_path):
     ids = ["10", "100", "1e2", "1-23", "12-3", "a_b", "ab", "a1", "a01", "-10", "10.5", "105"]
     ids += ["9007199254740992", "9007199254740993"]
