@@ -39,6 +39,11 @@ class ChainFile:
             while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
                 yield _parsed(line)
 
+    def is_torn(self) -> bool:
+        with self.path.open("rb") as file:
+            file.seek(max(self.path.stat().st_size - 1, 0))
+            return file.read() not in (b"", b"\n")
+
     def mended(self) -> Entry | None:
         """The last entry, once the half line that a power cut may have left is removed."""
         if not (self.path.exists() and self.path.stat().st_size):

@@ -1,8 +1,9 @@
 """The other driver: nodes exchange the same bytes as over MQTT, in memory and in virtual time."""
 
+import dataclasses
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,52 +16,64 @@ RunJobs = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
 JOBS_AT_ONCE = 64
 
 
+class _Relay:
+    """One broker."""
+
+    def __init__(self) -> None:
+        self.subscribers: dict[str, dict[Node, None]] = {}
+        self.retained: dict[str, bytes] = {}
+        self.connected: dict[Node, None] = {}
+
+
 class VirtualNetwork:
     def __init__(self, route: Route | None = None, run_jobs: RunJobs | None = None) -> None:
         """`run_jobs` is given the jobs of different nodes that are due together."""
         self._run_jobs = run_jobs
         self.now_s = 0.0
         self._route = route
-        self._subscribers: dict[str, dict[Node, None]] = {}
-        self._retained: dict[str, bytes] = {}
-        self._connected: dict[Node, None] = {}
+        self._relays = defaultdict[int, _Relay](_Relay)
         self._events: deque[tuple[Node, Event | Job]] = deque()
         self._delayed: dict[int, tuple[Node, Event]] = {}
         self._numbers = itertools.count()
         self._alarms = Alarms()
 
-    def connect(self, node: Node) -> None:
-        self._connected[node] = None
-        self._events.append((node, Connected()))
-        for topic in node.address.subscriptions:
-            self._subscribers.setdefault(topic, {})[node] = None
-            if topic in self._retained:
-                self._events.append((node, Received(topic, self._retained[topic], retained=True)))
+    def connect(self, node: Node, broker: int = 0) -> None:
+        relay = self._relays[broker]
+        relay.connected[node] = None
+        self._events.append((node, Connected(broker)))
+        for wanted in node.address.subscriptions:
+            relay.subscribers.setdefault(wanted, {})[node] = None
+            self._events.extend(
+                (node, Received(topic, payload, True, broker))
+                for topic, payload in relay.retained.items()
+                if wanted in (topic, any_sender(topic))
+            )
 
-    def disconnect(self, node: Node) -> None:
+    def disconnect(self, node: Node, broker: int = 0) -> None:
         """The link breaks. The node goes on running."""
+        relay = self._relays[broker]
         if node.address.will:
-            self.publish(node, node.address.will)
-        self._connected.pop(node, None)
-        self.tell(node, Disconnected())
+            self.publish(node, dataclasses.replace(node.address.will, broker=broker))
+        relay.connected.pop(node, None)
+        self.tell(node, Disconnected(broker))
         for topic in node.address.subscriptions:
-            self._subscribers.get(topic, {}).pop(node, None)
+            relay.subscribers.get(topic, {}).pop(node, None)
 
     def kill(self, node: Node) -> None:
-        self.disconnect(node)
+        for broker in list(self._relays):
+            self.disconnect(node, broker)
         self._alarms.set(node, math.inf)
         self._events = deque(item for item in self._events if item[0] is not node)
 
-    def stop_broker(self) -> Callable[[], None]:
+    def stop_broker(self, broker: int = 0) -> Callable[[], None]:
         """All are cut off, with no wills, and retained messages are lost. Returns what starts it again."""
-        nodes, self._connected = self._connected, {}
-        self._subscribers, self._retained = {}, {}
+        nodes, self._relays[broker] = self._relays[broker].connected, _Relay()
         for node in nodes:
-            self.tell(node, Disconnected())
+            self.tell(node, Disconnected(broker))
 
         def start() -> None:
             for node in nodes:
-                self.connect(node)
+                self.connect(node, broker)
 
         return start
 
@@ -68,19 +81,19 @@ class VirtualNetwork:
         self._events.append((node, event))
 
     def publish(self, sender: Node, message: Publish) -> None:
-        if sender not in self._connected:
+        topic, broker, relay = message.topic, message.broker, self._relays[message.broker]
+        if sender not in relay.connected:
             return
-        topic = message.topic
         if message.retain:
-            self._retained[topic] = message.payload
-        wildcard = any_sender(topic)
-        for node in (*self._subscribers.get(topic, ()), *self._subscribers.get(wildcard, ())):
+            relay.retained[topic] = message.payload
+        wildcard, received = any_sender(topic), Received(topic, message.payload, False, broker)
+        for node in (*relay.subscribers.get(topic, ()), *relay.subscribers.get(wildcard, ())):
             if self._route is None:
-                self._events.append((node, Received(topic, message.payload)))
+                self._events.append((node, received))
                 continue
             for delay_s, payload in self._route(sender, message, node):
                 number = next(self._numbers)
-                self._delayed[number] = (node, Received(topic, payload))
+                self._delayed[number] = (node, Received(topic, payload, False, broker))
                 self._alarms.set(number, self.now_s + delay_s)
 
     def run(self, until: Callable[[], bool], until_s: float = math.inf) -> None:
@@ -111,7 +124,9 @@ class VirtualNetwork:
             self._dispatch(node, Done(result))
 
     def _dispatch(self, node: Node, event: Event | Job) -> None:
-        if node.finished or (isinstance(event, Received) and node not in self._connected):
+        if node.finished or (
+            isinstance(event, Received) and node not in self._relays[event.broker].connected
+        ):
             return
         for action in node.handle(Done(event.run()) if isinstance(event, Job) else event, self.now_s):
             if isinstance(action, Job):

@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 import ssl
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -29,6 +29,14 @@ class Login(msgspec.Struct, frozen=True, omit_defaults=True):
         return "Login(...)"
 
 
+class _Context(ssl.SSLContext):
+    expected_host: str | None = None
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        options["server_hostname"] = self.expected_host or options.get("server_hostname")
+        return super().wrap_socket(*arguments, **options)
+
+
 class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
     host: Annotated[str, Meta(min_length=1)]
     port: Annotated[int, Meta(ge=1, le=65535)]
@@ -38,6 +46,7 @@ class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
     keepalive_s: Annotated[int, Meta(ge=1, le=65535)] = 120
     authority: str | None = None  # the certificate that vouches for the broker. Without one, the system's do
     login: Login = Login()
+    certified_as: str | None = None  # the host that its certificate names, if it is a mirror of that one
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -60,7 +69,8 @@ class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
             return self.host == "localhost"
 
     def tls_context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context = _Context(ssl.PROTOCOL_TLS_CLIENT)
+        context.expected_host = self.certified_as
         try:
             if self.authority:
                 context.load_verify_locations(cadata=self.authority)
@@ -77,6 +87,14 @@ class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
                 "certificate and have no passphrase."
             ) from None
         return context
+
+    def beside(self, url: str, *, mirror: bool = False) -> "Broker":
+        """Another broker that takes this one's login. A `mirror` also shows this one's certificate."""
+        other = Broker.parse(url, self.prefix)
+        if self.uses_tls and not other.uses_tls:
+            raise FedlingError(f"{self} has TLS and {other} has none. Write it with mqtts:// or wss://.")
+        place = {key: getattr(other, key) for key in ("host", "port", "scheme", "path")}
+        return msgspec.structs.replace(self, **place, certified_as=self.host if mirror else None)
 
     @classmethod
     def parse(cls, url: str, prefix: str | None = None) -> "Broker":

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -22,7 +22,8 @@ _SIGNATURE_BYTES = 64
 
 ChunkHash = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Part = bytes | tuple[ChunkHash, ...]  # the part itself, or the hashes of its chunks
-_BODY = msgspec.msgpack.Decoder(tuple[Message, Annotated[tuple[Part, ...], Meta(max_length=16)]])
+Parts = Annotated[tuple[Part, ...], Meta(max_length=16)]
+_BODY = msgspec.msgpack.Decoder(tuple[Message, Parts])
 _HASHES = msgspec.msgpack.Decoder(Annotated[tuple[ChunkHash, ...], Meta(max_length=64)])
 
 
@@ -80,7 +81,7 @@ def chunk_hash(content: bytes | memoryview) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
-def signed_frame(keys: Keys, context: bytes, message: Message, parts: Sequence[Part] = ()) -> bytes:
+def signed_frame(keys: Keys, context: bytes, message: msgspec.Struct, parts: Sequence[Part] = ()) -> bytes:
     body = msgspec.msgpack.encode((message, parts))
     if isinstance(message, Reply):
         return _PLEDGED + keys.sign(pledge(context, message.exchange, hashlib.sha256(body).digest())) + body
@@ -99,7 +100,8 @@ def want_frame(hashes: Sequence[bytes]) -> bytes:
     return _WANT + msgspec.msgpack.encode(hashes)
 
 
-def parse(frame: bytes) -> Frame:
+def parse(frame: bytes, bodies: "msgspec.msgpack.Decoder[Any]" = _BODY) -> Frame:
+    """`bodies` decodes a message and its parts, for nodes that have messages of their own."""
     if not 2 <= len(frame) <= MAX_FRAME_BYTES:
         raise Refusal(f"a frame holds 2 to {MAX_FRAME_BYTES} bytes, not {len(frame)}")
     if frame[0] != VERSION:
@@ -109,7 +111,7 @@ def parse(frame: bytes) -> Frame:
     kind, content = frame[:2], frame[2:]
     if kind in (_SIGNED, _PLEDGED):
         signature, body = content[:_SIGNATURE_BYTES], content[_SIGNATURE_BYTES:]
-        message, parts = unpack(_BODY, body)
+        message, parts = unpack(bodies, body)
         if kind == _SIGNED:
             return Signed(message, parts, signature, body)
         if not isinstance(message, Reply):

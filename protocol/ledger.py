@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from . import frames
+from .broker import Broker
 from .identity import Identity
 from .keys import Keys, verify
 from .messages import Card, Count, Key
@@ -16,6 +17,7 @@ from .topics import MAX_NAME_CHARACTERS
 
 VERSION = 1
 HEAD_BYTES = 16
+_NO_KEYS, _NO_BROKER = Keys(bytes(32), bytes(32)), Broker("127.0.0.1", 1883)  # checking needs neither
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARACTERS)]
 Hash = Annotated[bytes, Meta(max_length=32)]
@@ -31,6 +33,10 @@ class Signer(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, identity: Identity) -> "Signer":
         return cls(identity.name, identity.keys.verifying_key, identity.card)
+
+    def check(self, fleet_key: bytes | None) -> None:
+        """Refuse it unless that fleet enrolled it."""
+        Identity("", _NO_KEYS, _NO_BROKER, fleet_key).check(self.name, self.key, self.card)
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):
@@ -81,12 +87,13 @@ class Receipt(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
-    number: Count  # from 1
+    number: Annotated[int, Meta(ge=1, lt=2**48)]
     previous: Hash
     round: Count
     parent: Count  # the entry whose models these were trained from. After a rollback it is not the last
     models: Annotated[tuple[Hash, ...], Meta(max_length=256)]  # one for each cluster
     credits: tuple[Credit, ...] | None = None  # None where a run publishes no participants
+    examples: Count = 0  # that a peer trained on itself
     signers: tuple[Signer, ...] = ()  # devices' keys, each before its first proof
     opening: Opening | None = None
     signature: Annotated[bytes, Meta(max_length=64)] = b""
@@ -118,6 +125,12 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     def follows(self, before: "Entry | None") -> bool:
         return (self.number, self.previous) == ((before.number + 1, before.hash) if before else (1, b""))
+
+    def contradicts(self, other: "Entry") -> bool:
+        first, second = sorted((self, other), key=lambda entry: entry.number)
+        if first.number == second.number:
+            return first.hash != second.hash
+        return second.number == first.number + 1 and not second.follows(first)
 
     def _content(self, run: bytes) -> bytes:
         """It names the run, so that a key's entries in two runs never pass for two histories of one."""

@@ -46,8 +46,10 @@ _CLOSED_ON_LOGIN = (
 class _Link:
     """One node's connection. Each attempt gets a new paho client, so nothing stale is ever resent."""
 
-    def __init__(self, node: Node, broker: Broker) -> None:
+    def __init__(self, node: Node, broker: Broker, siblings: list["_Link"]) -> None:
         self.node, self.broker = node, broker
+        self.siblings, self.number = siblings, len(siblings)  # all of the node's links, and this one's place
+        siblings.append(self)
         self.tls = broker.tls_context() if broker.uses_tls else None
         self.ready_since_s = math.inf
         self.client: paho.Client | None = None
@@ -70,11 +72,17 @@ class MqttDriver:
     ) -> None:
         """`patience_s` bounds the wait for a first connection. One that was made is retried for ever.
 
-        Nodes with logins of their own each have their own `broker`.
+        Nodes with logins of their own each have their own `broker`. A node that is listed several times
+        is connected to each of its brokers, and one of them is enough.
         """
         brokers = [broker] * len(nodes) if isinstance(broker, Broker) else broker
-        self._links = [_Link(*pair) for pair in zip(nodes, brokers, strict=True)]
-        self._running = {link for link in self._links if not link.node.finished}
+        links_of: dict[int, list[_Link]] = {}
+        self._links = [
+            _Link(node, own, links_of.setdefault(id(node), []))
+            for node, own in zip(nodes, brokers, strict=True)
+        ]
+        self._running = {links[0] for links in links_of.values() if not links[0].node.finished}
+        self._dialled: deque[tuple[_Link, paho.Client, str]] = deque()
         self._patience_s = patience_s
         self._job_niceness = job_niceness
         self._events: deque[tuple[_Link, Event]] = deque()
@@ -93,7 +101,7 @@ class MqttDriver:
 
     def tell(self, event: Event) -> None:
         """Give every node an event, from any thread."""
-        self._events.extend([(link, event) for link in self._links])
+        self._events.extend([(link, event) for link in self._links if link.number == 0])
         self._ring()
 
     def run(self) -> None:
@@ -132,6 +140,8 @@ class MqttDriver:
                 self._pump(key.data, ready)
         if self._job_error:
             raise self._job_error
+        while self._dialled:
+            self._greet(*self._dialled.popleft())
         now_s = time.monotonic()
         for link in itertools.islice(self._upkeep.pop_due(now_s), 100):  # so that connecting starves nobody
             self._keep_up(link)
@@ -140,15 +150,17 @@ class MqttDriver:
             self._dispatch(*self._events.popleft())
 
     def _dispatch(self, link: _Link, event: Event) -> None:
+        links, link = link.siblings, link.siblings[0]
         if link not in self._running:
             return
         for action in link.node.handle(event, time.monotonic()):
             if isinstance(action, Job):
                 self._jobs.put((link, action))
-            elif link.client and link.ready:  # otherwise dropped: nodes resynchronise when they connect
-                link.client.publish(action.topic, action.payload, qos=1, retain=action.retain)
-                link.unacknowledged += 1
-        self._pump(link, 0)
+            elif (via := links[action.broker]).client and via.ready:  # else nodes resynchronise on connecting
+                via.client.publish(action.topic, action.payload, qos=1, retain=action.retain)
+                via.unacknowledged += 1
+        for via in links:
+            self._pump(via, 0)
         self._wakeups.set(link, link.node.wake_at_s)
         if link.node.finished:
             self._running.discard(link)
@@ -208,18 +220,24 @@ class MqttDriver:
         if link.tls:
             client.tls_set_context(link.tls)
         if address.will:
-            client.will_set(address.will.topic, address.will.payload, qos=1)
+            client.will_set(address.will.topic, address.will.payload, qos=1, retain=address.will.retain)
         client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
         client.on_message, client.on_publish = self._on_message, self._on_publish
+        if len(link.siblings) == 1:
+            self._greet(link, client, _dial(client, broker))
+            return
+
+        def dial() -> None:  # apart, since a host that is switched off must not stall the other brokers
+            self._dialled.append((link, client, _dial(client, broker)))
+            self._ring()
+
+        threading.Thread(target=dial, name="fedling-dial", daemon=True).start()
+
+    def _greet(self, link: _Link, client: paho.Client, trouble: str) -> None:
+        if trouble:
+            self._lose(link, trouble)
+            return
         client.on_socket_close = lambda _client, _link, _socket: self._unwatch(link)
-        try:
-            client.connect(broker.host, broker.port, broker.keepalive_s)
-        except ssl.SSLCertVerificationError as error:
-            self._lose(link, f"its certificate is not accepted ({error.verify_message.rstrip('.')})")
-            return
-        except OSError as error:
-            self._lose(link, error.strerror or str(error))
-            return
         link.client, link.socket = client, client.socket()
         if link.socket is not None:
             with socket.socket(fileno=os.dup(link.socket.fileno())) as tcp:  # beneath any TLS or WebSocket
@@ -243,15 +261,15 @@ class MqttDriver:
 
     def _lose(self, link: _Link, why: str) -> None:
         if link.ready:
-            self._events.append((link, Disconnected()))
+            self._events.append((link, Disconnected(link.number)))
         self._close(link)
         now_s = time.monotonic()
-        if not link.ever_ready and now_s - self._started_s >= self._patience_s:
+        if not any(one.ever_ready for one in link.siblings) and now_s - self._started_s >= self._patience_s:
             raise FedlingError(f"Cannot reach the broker at {link.broker}: {why}.")
         if now_s - link.ready_since_s >= STEADY_S:
             link.failures = 0
         link.ready_since_s = math.inf
-        if why != link.trouble and link is self._links[0]:
+        if why != link.trouble and link.siblings[0] is self._links[0]:
             log.warning("No connection to %s (%s). Trying again.", link.broker, why)
         link.trouble = why
         backoff_s = min(
@@ -274,18 +292,30 @@ class MqttDriver:
         if any(reason.is_failure for reason in reasons):
             topics = " and ".join(link.node.address.subscriptions)
             raise FedlingError(f"The broker at {link.broker} refused a subscription to {topics}.")
-        if link.ever_ready and link is self._links[0]:
+        if link.ever_ready and link.siblings[0] is self._links[0]:
             log.info("Connected to %s again.", link.broker)
         link.ready = link.ever_ready = True
         link.ready_since_s, link.trouble = time.monotonic(), ""
         self._upkeep.set(link, link.ready_since_s + link.broker.keepalive_s / 4)
-        self._events.append((link, Connected()))
+        self._events.append((link, Connected(link.number)))
 
     def _on_message(self, _client: paho.Client, link: _Link, message: paho.MQTTMessage) -> None:
-        self._events.append((link, Received(message.topic, bytes(message.payload), bool(message.retain))))
+        received = Received(message.topic, bytes(message.payload), bool(message.retain), link.number)
+        self._events.append((link, received))
 
     def _on_publish(self, _client: paho.Client, link: _Link, *_details: Any) -> None:
         link.unacknowledged -= 1
+
+
+def _dial(client: paho.Client, broker: Broker) -> str:
+    """Open the connection, or say why not."""
+    try:
+        client.connect(broker.host, broker.port, broker.keepalive_s)
+    except ssl.SSLCertVerificationError as error:
+        return f"its certificate is not accepted ({error.verify_message.rstrip('.')})"
+    except OSError as error:
+        return error.strerror or str(error) or "it cannot be reached"
+    return ""
 
 
 def allow_open_files(needed: int) -> None:

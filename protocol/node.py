@@ -12,10 +12,14 @@ from typing import Any, Protocol
 class Connected:
     """The node is connected and subscribed. Anything sent before may have been lost."""
 
+    broker: int = 0  # which, for a node that has several
+
 
 @dataclass(frozen=True, slots=True)
 class Disconnected:
     """The connection is lost. The driver is making another."""
+
+    broker: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,7 @@ class Received:
     topic: str
     payload: bytes
     retained: bool = False
+    broker: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +54,7 @@ class Publish:
     topic: str
     payload: bytes
     retain: bool = False
+    broker: int = 0
 
 
 @dataclass(frozen=True, slots=True)

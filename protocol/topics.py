@@ -53,6 +53,12 @@ class Topics:
     def report(self, name: str) -> str:
         return f"{self.prefix}/r/{topic_level(name)}"
 
+    def presence(self, name: str) -> str:
+        return f"{self.prefix}/p/{topic_level(name)}"
+
+    def between(self, recipient: str, sender: str) -> str:
+        return f"{self.prefix}/g/{topic_level(recipient)}/{topic_level(sender)}"
+
     def sender(self, topic: str, topic_of: Callable[[str], str] | None = None) -> str | None:
         """The node whose up topic, or other topic, this is."""
         name = unquote(topic.rpartition("/")[2])
@@ -62,6 +68,12 @@ class Topics:
     def member_address(self, name: str, public_key: bytes, *more: str) -> Address:
         will = Publish(self.up(name), GONE)
         return Address(f"device{public_key[:8].hex()}", (self.announcement, self.down(name), *more), will)
+
+    def peer_address(self, name: str, public_key: bytes) -> Address:
+        filters = any_sender(self.presence("_")), any_sender(self.between(name, "_"))
+        return Address(
+            f"peer{public_key[:8].hex()}", filters, Publish(self.presence(name), GONE, retain=True)
+        )
 
     def coordinator_address(self, epoch: bytes) -> Address:
         return Address(f"server{epoch.hex()}", (self.announcement, any_sender(self.up("_"))))

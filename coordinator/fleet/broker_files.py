@@ -64,6 +64,7 @@ def write_access_rules(folder: Path, prefix: str, enrolled: Iterable[str], revok
 
     lines = ["# Rewritten by Fedling whenever a device is revoked."]
     lines += rules("pattern", read="run call d/%u", write="u/%u r/%u")
+    lines += rules("pattern", read="p/+ g/%u/+", write="p/%u g/+/%u")  # gossip
     workers = sorted(WORKERS.intersection(enrolled).difference(revoked))
     lines += rules("pattern", write=" ".join(f"w/{name}/%u" for name in workers))
     lines += [f"user {COORDINATOR}", *rules("topic", read="u/+", write="run d/+")]

@@ -1,0 +1,90 @@
+"""`fedling peer`."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from ..experiment import RoundRecord, Task
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
+_FOLDER = click.Path(path_type=Path, file_okay=False)
+
+
+@click.command()
+@click.argument("task", type=click.Path(path_type=Path))
+@click.option(
+    "--out", type=_FOLDER, required=True, metavar="RUN", help="This peer's own folder. It resumes from it."
+)
+@click.option("--identity", type=_FILE, help="The file that `fedling fleet enroll` wrote.")
+@click.option("--name", help="This peer's name, with --broker on this machine.")
+@click.option(
+    "--broker", "brokers", multiple=True, metavar="URL", help="A broker. In gossip, give as many as you like."
+)
+@click.option(
+    "--mirror", "mirrors", multiple=True, metavar="URL", help="Gossip: a copy of the fleet's own broker."
+)
+@click.option(
+    "--data", type=click.Path(path_type=Path), help="Its file or folder.  [default: its part of the task's]"
+)
+@click.option(
+    "--fleet",
+    type=_FOLDER,
+    metavar="DIR",
+    help="Gossip: heed its revocations. Parties: be the enrolled host.",
+)
+@click.option(
+    "--bundle", type=_FILE, help="Gossip: the task's exported bundle, so that it needs no TensorFlow."
+)
+@click.option("--require", metavar="LIST", help="Gossip: as for `fedling device`.  [default: charging,cool]")
+@click.option("--wait", is_flag=True, help="Keep trying if no broker is up yet.")
+def peer(task: Path, out: Path, brokers: tuple[str, ...], **options: Any) -> None:
+    """Be a gossip peer, or a party to vertical or transfer learning."""
+    from ..experiment import load_task
+
+    loaded = load_task(task)
+    if loaded.topology.kind not in ("vertical", "transfer"):
+        _gossip(loaded, out, brokers, **options)
+        return
+    if any([options.pop(key) for key in ("mirrors", "bundle", "require")]) or len(brokers) > 1:  # noqa: C419
+        raise click.UsageError("--mirror, --bundle, --require and a second --broker are for gossip.")
+    from ..parties import run_party
+    from .display import progress
+    from .parties import show_party
+
+    with progress(loaded) as on_round:
+        summary = run_party(loaded, out, broker=next(iter(brokers), None), on_round=on_round, **options)
+    show_party(summary, out)
+
+
+def _gossip(
+    task: "Task", out: Path, brokers: tuple[str, ...], fleet: Path | None, require: str | None, **options: Any
+) -> None:
+    from ..edge_client import Policy
+    from ..edge_client.gossip import run_peer
+
+    if fleet:
+        from ..coordinator.fleet.registry import Revocations
+
+        options["revoked"] = revoked = Revocations(fleet)
+        revoked()  # a missing or damaged list stops it here
+    if require is not None:
+        options["policy"] = Policy(
+            [word for word in require.lower().replace(",", " ").split() if word != "nothing"]
+        )
+    if importlib.util.find_spec("rich") is None:  # a device's install
+        summary = run_peer(task, out, brokers=brokers, on_round=_say, **options)
+        click.echo(f"Finished round {summary.rounds}. The model is {out / 'model.tflite'}.")
+        return
+    from .display import progress, show_summary
+
+    with progress(task) as on_round:
+        summary = run_peer(task, out, brokers=brokers, on_round=on_round, **options)
+    show_summary(summary, out)
+
+
+def _say(record: "RoundRecord") -> None:
+    metrics = "".join(f"  {name} {value:.4g}" for name, value in record.metrics.items() if value is not None)
+    click.echo(f"round {record.round}  {record.updates} of {record.invited} neighbours{metrics}")

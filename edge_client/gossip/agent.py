@@ -1,0 +1,200 @@
+"""The process of a gossip peer."""
+
+import importlib.util
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Sequence, Set
+from pathlib import Path
+
+import msgspec
+
+from ...experiment import RoundRecord, RunFolder, Summary, Task, TaskLike, finish_run, load_task, prepare
+from ...experiment.live import DeviceRow, Live, Progress, beacon
+from ...foundation import FedlingError, did_you_mean, locked
+from ...models.data import DataSource, Source, device_sources
+from ...protocol import Broker, Identity, Keys, MqttDriver
+from ...protocol.node import Paused
+from ...protocol.topics import check_name
+from ..agent import FIRST_CONNECTION_S, TRAINING_NICENESS
+from ..piece import DIVERGED
+from ..policy import Hindrance, Policy, watching
+from .learner import Learner, Plan
+from .peer import Peer, Start, Step
+from .records import Books, checkpoint_after, commit, first_checkpoint, is_evaluated, metrics_of, total
+
+log = logging.getLogger(__name__)
+
+MAX_DIVERGED_ROUNDS = 5
+PathLike = str | os.PathLike[str]
+
+
+def run_peer(
+    task: TaskLike,
+    out: PathLike,
+    *,
+    identity: PathLike | None = None,
+    name: str | None = None,
+    brokers: Sequence[str] = (),
+    mirrors: Sequence[str] = (),
+    data: PathLike | None = None,
+    bundle: PathLike | None = None,
+    policy: Hindrance | None = None,
+    revoked: Callable[[], Set[str]] = frozenset,
+    on_round: Callable[[RoundRecord], object] | None = None,
+    wait: bool = False,
+) -> Summary:
+    """Be one peer of a gossip task until it ends. Called again with the same folder, it resumes.
+
+    Give an `identity` file, whose broker the `brokers` and `mirrors` add to, or on loopback a `name` and
+    `brokers`. Without `data`, it takes the part of the task's training data that has its name.
+    """
+    task, folder = load_task(task), RunFolder(Path(out))
+    if task.topology.kind != "gossip":
+        raise FedlingError('This task has no peers. For gossip, add kind = "gossip" under [topology].')
+    who, addresses = _who(identity, name, brokers, mirrors)
+    source = _source(task, who.name, data)
+    if data and not Path(task.data.train or Path(data, "none")).exists():
+        task = load_task(task, data={"train": str(Path(data).absolute())})  # its columns size the model
+    plan = Plan(prepare(task, bundle))
+    source.read(plan.prepared.schema, plan.assets.bundle.signature)  # bad data stops it here
+    with locked(folder.path, "peer"):
+        if not identity:
+            who = msgspec.structs.replace(who, keys=Keys.kept_in(folder.path / "peer.key"))
+        diary = _Diary(folder, plan, Learner(who.name, plan, source), who, on_round)
+        peer = Peer(who, plan, diary.learner, diary.start, revoked=revoked, keeper=diary.keeper)
+        diary.books.load(peer.replica)
+        patience_s = math.inf if wait else FIRST_CONNECTION_S
+        driver = MqttDriver(
+            addresses, [peer] * len(addresses), patience_s=patience_s, job_niceness=TRAINING_NICENESS
+        )
+        with beacon(folder.path, lambda: live(plan, peer), lambda: rows(peer)):
+            with watching(policy or Policy(), lambda reason: driver.tell(Paused(reason))):
+                driver.run()
+            diary.close(peer)
+            if importlib.util.find_spec("matplotlib") is None:  # a device's install draws no report
+                return finish_run(folder, plan.prepared, diary.checkpoint, report=False)
+            return finish_run(folder, plan.prepared, diary.checkpoint)
+
+
+def live(plan: Plan, peer: Peer) -> Live:
+    progress = Progress(min(peer.start.round + 1, plan.rounds), peer.phase.value)
+    online, joined = len(peer.post.present) + 1, len(peer.post.contacts) + 1
+    return Live(rounds=plan.rounds, progress=progress, online=online, joined=joined)
+
+
+def rows(peer: Peer) -> list[DeviceRow]:
+    lasts = {chain.signer.name: chain.last for chain in peer.replica.chains.copy().values()}
+    present = peer.post.present | {peer.name}
+    return [
+        DeviceRow(name, "online" if name in present else "offline", last_round=last and last.round)
+        for name, last in lasts.items()
+    ]
+
+
+def _who(
+    identity: PathLike | None, name: str | None, brokers: Sequence[str], mirrors: Sequence[str]
+) -> tuple[Identity, list[Broker]]:
+    if identity and name is None:
+        who = Identity.load(identity)
+        others = [who.broker.beside(url) for url in brokers]
+        addresses = [who.broker, *others, *(who.broker.beside(url, mirror=True) for url in mirrors)]
+    elif brokers and name is not None and not (identity or mirrors):
+        addresses = [Broker.on_loopback(url) for url in brokers]
+        who = Identity(name, Keys.generate(), addresses[0])
+    else:
+        raise FedlingError("Give a peer either its identity file, or a broker and a name.")
+    check_name(who.name)
+    if getattr(who, "floor", None):
+        raise FedlingError(
+            f"{identity} requires secure aggregation or noise, and a peer's neighbours see its model."
+        )
+    if len({address.prefix for address in addresses}) > 1:
+        raise FedlingError("A peer's brokers must all have the same topic prefix.")
+    # Two connections to one broker would evict each other.
+    return who, list({(address.host, address.port): address for address in reversed(addresses)}.values())[
+        ::-1
+    ]
+
+
+def _source(task: Task, name: str, data: PathLike | None) -> Source:
+    if data:
+        (source := DataSource(Path(data))).check()
+        return source
+    if task.data.train is None:
+        raise FedlingError("Give this peer its data with --data.")
+    if name not in (sources := device_sources(task.data, task.training.seed)):
+        raise FedlingError(
+            f"The task's training data has no part called {name!r}. Give --data, or another name. "
+            f"{did_you_mean(name, sources)}"
+        )
+    return sources[name]
+
+
+class _Diary:
+    """Stores each round, on the thread of the peer's jobs."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        learner: Learner,
+        who: Identity,
+        on_round: Callable[[RoundRecord], object] | None,
+    ) -> None:
+        self.learner, self.books = learner, Books(folder, who.keys, plan.run)
+        self._folder, self._plan, self._on_round, self._name = folder, plan, on_round, who.name
+        fingerprint = plan.fingerprint | {"the peer's name": who.name}
+        stored = folder.resume(fingerprint)
+        self.checkpoint = first_checkpoint(plan, fingerprint)
+        self.start: Start | None = None
+        if stored:
+            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.space))
+            self.start = Start(self.checkpoint.state, stored.round, stored.head[0] if stored.head else 0)
+        self._bytes_before, self._began_s, self._diverged = self.checkpoint.bytes, math.inf, 0
+
+    def keeper(self, peer: Peer) -> Callable[[Step], None]:
+        write = self.books.writer(peer.replica)
+        self._began_s = min(self._began_s, time.monotonic() - self.checkpoint.elapsed_s)
+
+        def keep(step: Step) -> None:
+            write(step.entry)
+            if not step.entry.opening:
+                self._note(peer, step)
+
+        return keep
+
+    def close(self, peer: Peer) -> None:
+        self.books.writer(peer.replica)(None)
+        spent = total((self._bytes_before, *peer.post.traffic.values()))
+        self.checkpoint = msgspec.structs.replace(self.checkpoint, bytes=spent)
+        commit(self._folder, self._plan, self.checkpoint)
+
+    def _note(self, peer: Peer, step: Step) -> None:
+        plan, entry, learned = self._plan, step.entry, step.learned
+        names = [credit.name for credit in entry.credits or ()]
+        record = RoundRecord(
+            round=entry.round,
+            invited=len(names) + len(step.refused),
+            updates=len(names),
+            refused=step.refused | ({self._name: learned.declined} if learned.declined else {}),
+            clipped=list(learned.clipped),
+            train_loss=learned.train_loss,
+            metrics=metrics_of(plan, learned.state, [self.learner])
+            if is_evaluated(plan, entry.round)
+            else {},
+            bytes=total((self._bytes_before, *peer.post.traffic.values())),
+            first_download_bytes=0,
+            elapsed_s=time.monotonic() - self._began_s,
+        )
+        self._folder.record(record)
+        self.checkpoint = checkpoint_after(self.checkpoint, plan, learned.state, record, names, entry.head)
+        commit(self._folder, plan, self.checkpoint)
+        if self._on_round:
+            self._on_round(record)
+        if learned.declined:
+            log.warning("Round %d: this peer only averaged, as %s.", entry.round, learned.declined)
+        self._diverged = self._diverged + 1 if learned.declined == DIVERGED else 0
+        if self._diverged == MAX_DIVERGED_ROUNDS:
+            raise FedlingError(f"This peer stops, as {DIVERGED}. Finished rounds are kept.")
