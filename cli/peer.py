@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from .options import print_json
+from .running import Showing, shown
+
 if TYPE_CHECKING:
     from ..experiment import RoundRecord, Task
 
@@ -40,27 +43,34 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
 )
 @click.option("--require", metavar="LIST", help="Gossip: as for `fedling device`.  [default: charging,cool]")
 @click.option("--wait", is_flag=True, help="Keep trying if no broker is up yet.")
-def peer(task: Path, out: Path, brokers: tuple[str, ...], **options: Any) -> None:
+@shown
+def peer(task: Path, out: Path, showing: Showing, brokers: tuple[str, ...], **options: Any) -> None:
     """Be a gossip peer, or a party to vertical or transfer learning."""
     from ..experiment import load_task
 
     loaded = load_task(task)
     if loaded.topology.kind not in ("vertical", "transfer"):
-        _gossip(loaded, out, brokers, **options)
+        _gossip(loaded, out, showing, brokers, **options)
         return
     if any([options.pop(key) for key in ("mirrors", "bundle", "require")]) or len(brokers) > 1:  # noqa: C419
         raise click.UsageError("--mirror, --bundle, --require and a second --broker are for gossip.")
     from ..parties import run_party
-    from .display import progress
     from .parties import show_party
 
-    with progress(loaded) as on_round:
-        summary = run_party(loaded, out, broker=next(iter(brokers), None), on_round=on_round, **options)
-    show_party(summary, out)
+    on_round = showing.begin(loaded, out)
+    summary = run_party(loaded, out, broker=next(iter(brokers), None), on_round=on_round, **options)
+    showing.whole_command.close()
+    print_json(summary) if showing.as_json else show_party(summary, out)
 
 
 def _gossip(
-    task: "Task", out: Path, brokers: tuple[str, ...], fleet: Path | None, require: str | None, **options: Any
+    task: "Task",
+    out: Path,
+    showing: Showing,
+    brokers: tuple[str, ...],
+    fleet: Path | None,
+    require: str | None,
+    **options: Any,
 ) -> None:
     from ..edge_client import Policy
     from ..edge_client.gossip import run_peer
@@ -74,17 +84,14 @@ def _gossip(
         options["policy"] = Policy(
             [word for word in require.lower().replace(",", " ").split() if word != "nothing"]
         )
-    if importlib.util.find_spec("rich") is None:  # a device's install
-        summary = run_peer(task, out, brokers=brokers, on_round=_say, **options)
-        click.echo(f"Finished round {summary.rounds}. The model is {out / 'model.tflite'}.")
+    if importlib.util.find_spec("rich") or showing.dashboard or showing.tensorboard:
+        showing.end(run_peer(task, out, brokers=brokers, on_round=showing.begin(task, out), **options), out)
         return
-    from .display import progress, show_summary
-
-    with progress(task) as on_round:
-        summary = run_peer(task, out, brokers=brokers, on_round=on_round, **options)
-    show_summary(summary, out)
+    summary = run_peer(task, out, brokers=brokers, on_round=_say, **options)  # on a device's install
+    done = f"Finished round {summary.rounds}. The model is {out / 'model.tflite'}."
+    print_json(summary) if showing.as_json else click.echo(done)
 
 
 def _say(record: "RoundRecord") -> None:
     metrics = "".join(f"  {name} {value:.4g}" for name, value in record.metrics.items() if value is not None)
-    click.echo(f"round {record.round}  {record.updates} of {record.invited} neighbours{metrics}")
+    click.echo(f"round {record.round}  {record.updates} of {record.invited} neighbours{metrics}", err=True)

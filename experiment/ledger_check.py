@@ -287,7 +287,7 @@ class _Check:
 def _head_at(place: str | os.PathLike[str], own: _Chain) -> Head:
     path = Path(place)
     if holdings := path.is_dir() and ReplicaFolder(path).holdings():
-        if head := own.openings and holdings.heads.get(chain_name(own.openings[0].signer.key)):
+        if own.openings and (head := holdings.heads.get(chain_name(own.openings[0].signer.key))):
             return head
         raise FedlingError(f"The peer of {path} holds no entry of this peer's chain.")
     text, path = str(place), path / HEAD_FILE if path.is_dir() else path

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -287,7 +288,7 @@ class Mesh:
             *(sum(traffic[f"{purpose} {side}"] for purpose in PURPOSES) for side in ("up", "down"))
         )
 
-    def _measurements(self) -> dict[str, float]:
+    def _measurements(self) -> dict[str, Any]:
         traffic, count = self._traffic(), self._totals["peer_rounds"]
         return {"models_received": self._totals["models_received"]} | {
             f"{purpose}_bytes_a_peer_round": round(

@@ -195,7 +195,7 @@ class Learner:
         self, work: ClientWork, state: LearningState, weights: np.ndarray, round: int
     ) -> Contribution | Declined:
         plan, assets = self._plan, self._plan.assets_for(state)
-        order = Order(work, Upload(Float32Uplink()), plan.task.training.seed)
+        order = Order(work, Upload(Float32Uplink()), plan.task.training.seed)  # pyright: ignore[reportArgumentType]
         try:
             examples = self._data.read(assets.reading.schema, assets.bundle.signature)
             piece = Piece(self._name, round, order, weights, examples, None, None, self._hardware, math.inf)

@@ -85,7 +85,7 @@ class Replica:
         chains = {self.own.signer.key[:CHAIN_NAME_BYTES]: self.own} if only_own else self.chains
         return Heads(
             tuple(
-                (name, *(chain.last.head if chain.last else (0, b"")), chain.fork is not None)
+                (name, len(chain.packed), chain.last.head[1] if chain.last else b"", chain.fork is not None)
                 for name, chain in chains.items()
             ),
             only_own,
@@ -93,7 +93,7 @@ class Replica:
 
     def missing_from(self, heads: Heads) -> Entries:
         """As much as fits one message."""
-        theirs = {name: rest for name, *rest in heads.chains}
+        theirs = {one[0]: one[1:] for one in heads.chains}
         chains, forks, room = [], [], CHUNK_BYTES
         for name, chain in self.chains.items():
             if heads.only and name not in theirs:
