@@ -24,6 +24,7 @@ from ..coordinator import OnRound
 from ..coordinator.fleet import DeviceStatus
 from ..experiment import RoundRecord, Summary, Task
 from ..experiment.monitoring import Status
+from ..experiment.run_folder import PrivacySpent
 from ..experiment.suspects import read_suspects
 from ..foundation import byte_size, duration
 from ..protocol.refusal_log import printable
@@ -74,11 +75,27 @@ def progress(task: Task) -> Iterator[OnRound]:
         yield on_round
 
 
+def _privacy_text(spent: PrivacySpent) -> str:
+    sentences = ["Privacy:"]
+    if (epsilon := spent.epsilon) is not None:
+        budget = f"epsilon {epsilon:.3g} of {number(spent.budget_epsilon)} at delta {number(spent.delta)}"
+        if_seen = spent.epsilon_if_seen or 0
+        seen = f" ({if_seen:.3g} against someone who sees who took part)" if if_seen > epsilon else ""
+        sentences.append(f"{budget}, {spent.noise} noise{seen}.")
+    if spent.secure_aggregation:
+        sentences.append("Secure aggregation is on.")
+    if spent.key_holder:
+        sentences.append(f"Updates are encrypted for {spent.key_holder}.")
+    return " ".join(sentences)
+
+
 def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None:
     refused = f" ({summary.refused} refused or missing)" if summary.refused else ""
     updates = (
         f"{summary.updates:,} updates from {summary.devices:,} devices" if summary.updates else "no training"
     )
+    if summary.privacy and summary.privacy.devices and not summary.updates:
+        updates = f"secret samples of {summary.devices:,} devices"
     rounds = "1 round" if summary.rounds == 1 else f"{summary.rounds} rounds"
     console.print(f"\n{rounds}, {updates}{refused}, {summary.parameters:,} parameters.\n")
     results = table(f"On {summary.evaluated_on}", "model", *(["int8"] if summary.int8_metrics else []))
@@ -97,6 +114,8 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
     for name, value in summary.measurements.items():
         shown = number(value) if isinstance(value, float) else textwrap.shorten(json.dumps(value), 200)
         console.print(f"{name}: {shown}")
+    if summary.privacy:
+        console.print(f"\n{_privacy_text(summary.privacy)}")
     standings = Counter(suspect.standing for suspect in read_suspects(run).values())
     if barred := [f"{standings[word]:,} {word}" for word in ("dropped", "suspected") if standings[word]]:
         command = shlex.join(["fedling", "suspects", str(run)])
@@ -128,7 +147,7 @@ def show_runs(statuses: Sequence[Status]) -> None:
         figures = (
             *(number(status.metrics.get(name)) for name in metrics),
             *map(byte_size, (status.bytes.up, status.bytes.down)),
-            *(f"{count:,}" for count in (status.updates, status.refused)),
+            *("n/a" if count is None else f"{count:,}" for count in (status.updates, status.refused)),
             number(status.privacy and status.privacy.epsilon),
         )
         rows.append([status.name, status.state or "", rounds, *figures])

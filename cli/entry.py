@@ -8,8 +8,11 @@ from . import logs
 from .commands import fedling
 
 _EXTRAS = {
-    **dict.fromkeys(("jinja2", "matplotlib", "plotly", "prometheus_client", "rich", "scipy"), "server"),
+    **dict.fromkeys(
+        ("dp_accounting", "jinja2", "matplotlib", "plotly", "prometheus_client", "rich", "scipy"), "server"
+    ),
     "distributed": "dask",
+    "tenseal": "encryption",
     "tensorboardX": "tensorboard",
     **dict.fromkeys(("amqtt", "keras", "platformdirs", "prompt_toolkit", "tensorflow"), "coordinator"),
 }

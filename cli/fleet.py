@@ -53,6 +53,49 @@ def _login(command: Callable[..., None]) -> Callable[..., None]:
     return with_login
 
 
+def _floor(command: Callable[..., None]) -> Callable[..., None]:
+    """The options of a device's privacy floor, passed on as one."""
+
+    @click.option(
+        "--require-secure-aggregation",
+        "secure_aggregation",
+        is_flag=True,
+        help="The devices decline any round without it.",
+    )
+    @click.option(
+        "--min-summed",
+        type=click.IntRange(3, 50),
+        help="And any secure sum of fewer devices than this.  [default: 5]",
+    )
+    @click.option(
+        "--require-epsilon",
+        "epsilon",
+        type=click.FloatRange(0, 100, min_open=True),
+        help="The most that each spends in its life, by noise that it adds itself.",
+    )
+    @click.option(
+        "--require-delta",
+        "delta",
+        type=click.FloatRange(1e-12, 0.1),
+        help="Of that guarantee.  [default: 1e-06]",
+    )
+    @functools.wraps(command)
+    def with_floor(**options: Any) -> None:
+        from ..protocol import Floor
+
+        given = {key: value for key in Floor.__struct_fields__ if (value := options.pop(key))}
+        if ("min_summed" in given and "secure_aggregation" not in given) or (
+            "delta" in given and "epsilon" not in given
+        ):
+            raise click.UsageError(
+                "--min-summed goes with --require-secure-aggregation, "
+                "and --require-delta with --require-epsilon."
+            )
+        command(floor=Floor(**given), **options)
+
+    return with_floor
+
+
 @click.group()
 def fleet() -> None:
     """Enrol, revoke and watch real devices."""
@@ -118,6 +161,7 @@ def init(
     "--count", type=click.IntRange(1, 1_000_000), help="Enrol this many, as NAME-1, NAME-2 and so on."
 )
 @click.option("--workers", type=click.IntRange(1, 64), help="Enrol this many more aggregation workers.")
+@_floor
 @_out
 @_login
 @_key

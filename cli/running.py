@@ -30,12 +30,14 @@ class Showing:
     tensorboard: bool
     whole_command: contextlib.ExitStack
     _while_training: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _among_parties: bool = False
 
     def begin(self, task: "Task", run: Path) -> "Callable[[RoundRecord], None]":
         """Returns the run's `on_round`."""
         from ..experiment.monitoring import following_scalars
         from .display import console, progress
 
+        self._among_parties = task.topology.kind in ("vertical", "transfer")
         stack = self.whole_command.enter_context(self._while_training)
         followers: list[Callable[[RoundRecord], object]] = []
         if self.tensorboard:
@@ -63,6 +65,10 @@ class Showing:
             log.info("The run has finished.", extra={"fields": fields})
         if self.as_json:
             print_json(summary)
+        elif self._among_parties:
+            from .parties import show_party
+
+            show_party(summary, run)
         else:
             show_summary(summary, run, modelled=modelled)
 

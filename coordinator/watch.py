@@ -55,8 +55,7 @@ class Watch:
     @property
     def _private(self) -> bool:
         """Even a device's bytes would tell in how many rounds it was drawn."""
-        privacy = self._training.task.privacy
-        return getattr(privacy, "hides_participants", privacy != type(privacy)())
+        return self._training.task.privacy.hides_participants
 
     def follow(self, board: Switchboard, doing: Doing) -> None:
         self._board, self._doing, self._ask_at_s = board, doing, -math.inf
@@ -83,14 +82,17 @@ class Watch:
     def live(self) -> Live:
         training, private, staying = self._training, self._private, self.staying
         board, number, (troubled, why) = self._board, training.checkpoint.round + 1, self.trouble
+        secret = training.task.privacy.hides_sample  # and so is anything that measures its size
+        progress = self._progress(min(number, training.settings.rounds))
+        progress = Progress(progress.round, progress.doing) if secret else progress
         return Live(
             state="staying" if staying else "running",
             rounds=training.settings.rounds,
-            progress=None if staying else self._progress(min(number, training.settings.rounds)),
+            progress=None if staying else progress,
             trouble=why if troubled == number and not private else "",
             online=board and len(board.roster.online),
             joined=board and len(self._seen),
-            bytes=board and Traffic(board.traffic.up, board.traffic.down),
+            bytes=Traffic(board.traffic.up, board.traffic.down) if board and not secret else None,
             private=private,
         )
 

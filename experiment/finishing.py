@@ -3,12 +3,14 @@
 import os
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ..foundation import FedlingError, locked
 from ..models.keras_export import final_files, tflite_metrics
 from ..models.keyboard import VOCABULARY_FILE
 from ..models.standalone import standalone_tflite
+from ..protocol import Traffic
 from .assets import Assets
 from .preparation import Prepared, prepare
 from .report import write_report
@@ -66,10 +68,13 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
     if test and not metrics:
         metrics = assets.trainer.metrics(assets.trainer.evaluate(model.weights, assets.reading.scaled(test)))
     on_devices = "the devices' held-out data" if schema.holdout else "the devices' training data"
+    privacy = checkpoint.privacy
+    if privacy and privacy.epsilon is not None:
+        on_devices += ", with noise"
     summary = Summary(
         rounds=checkpoint.round,
         parameters=assets.bundle.parameters,
-        devices=len(checkpoint.accepted_rounds),
+        devices=(privacy and privacy.devices) or len(checkpoint.accepted_rounds),
         updates=checkpoint.updates,
         refused=sum(len(record.refused) for record in history),
         metrics=dict(metrics),
@@ -81,6 +86,7 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
             sorted(name for name, cluster in checkpoint.cluster_of.items() if cluster == number)
             for number in range(len(checkpoint.centres))
         ],
+        privacy=privacy,
         bytes=checkpoint.bytes,
         float32_payload_bytes=2 * 4 * assets.bundle.size * checkpoint.updates,
         elapsed_s=round(checkpoint.elapsed_s, 3),
@@ -88,6 +94,18 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
         features=schema.features,
         classes=schema.classes,
     )
+    if prepared.task.privacy.hides_sample:
+        summary = _without_sample_sizes(summary)
     write_report(folder, summary)
     folder.write_summary(summary)
     return summary
+
+
+def _without_sample_sizes(summary: Summary) -> Summary:
+    """As in the history: no count of updates, and only two digits of what grows with it."""
+    up, down, elapsed_s = (
+        float(f"{n:.2g}") for n in (summary.bytes.up, summary.bytes.down, summary.elapsed_s)
+    )
+    return msgspec.structs.replace(
+        summary, updates=0, float32_payload_bytes=0, bytes=Traffic(int(up), int(down)), elapsed_s=elapsed_s
+    )

@@ -20,16 +20,18 @@ class Curve(msgspec.Struct):
 
 def scalars(record: RoundRecord) -> Iterator[tuple[str, float]]:
     """Each finite number of a round, named "group/name"."""
-    privacy = getattr(record, "privacy", None)
+    epsilon = record.privacy and record.privacy.epsilon
+    # A private run names nobody as refused or clipped, and may keep even the number of updates secret.
+    counted, listed = record.invited or record.updates, epsilon is None
     named = {
         **{f"metrics/{name}": value for name, value in record.metrics.items()},
         "training/loss": record.train_loss,
         "bytes/up": record.bytes.up,
         "bytes/down": record.bytes.down,
-        "updates/accepted": record.updates,
-        "updates/refused": len(record.refused),
-        "updates/clipped": len(record.clipped),
-        "privacy/epsilon": privacy and privacy.epsilon,
+        "updates/accepted": record.updates if counted else None,
+        "updates/refused": len(record.refused) if counted and listed else None,
+        "updates/clipped": len(record.clipped) if counted and listed else None,
+        "privacy/epsilon": epsilon,
         **{f"measurements/{name}": value for name, value in record.measurements.items()},
     }
     for name, value in named.items():

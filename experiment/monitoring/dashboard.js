@@ -40,7 +40,7 @@ function drawFigures(status) {
     ...metricNames([{ status }]).slice(0, 3).map((name) => tile(name, figure(status.metrics[name]))),
     tile("rounds", count(status.round) + planned, status.elapsed_s ? `${duration(status.elapsed_s)} on its clock` : ""),
     devices != null && tile("devices", count(devices), aboutDevices),
-    tile("updates", count(status.updates), status.refused ? `${count(status.refused)} refused or missing` : ""),
+    status.updates != null && tile("updates", count(status.updates), status.refused ? `${count(status.refused)} refused or missing` : ""),
     tile("traffic", byteSize(total(bytes)), `${byteSize(bytes.up)} of it up`),
     saving > 1 && tile("fewer bytes", `${figure(saving, 3)}×`, "than bare float32"),
   ].filter(Boolean));
@@ -60,11 +60,15 @@ function roundMeter({ progress, online }) {
   return meter("round", `Round ${count(round)}: ${doing}`, [accepted, refused], invited, note);
 }
 
-function privacyMeter({ epsilon, budget_epsilon: budget, delta, noise, noise_multiplier: multiplier, secure_aggregation: secure }) {
-  const sums = secure ? "Secure aggregation hides single updates from the coordinator." : "The coordinator sees single updates.";
+function privacyMeter(privacy) {
+  const { epsilon, epsilon_if_seen: ifSeen, budget_epsilon: budget, delta, noise, noise_multiplier: multiplier } = privacy;
+  const cover = privacy.secure_aggregation ? "Secure aggregation" : privacy.key_holder && `Encryption for ${privacy.key_holder}`;
+  const sums = cover ? `${cover} hides single updates from the coordinator.` : "The coordinator sees single updates.";
   if (epsilon == null) return meter("privacy", "Privacy: no noise, so no ε", [], 0, sums);
   const title = `Privacy: ε = ${figure(epsilon, 3)} spent${budget ? ` of ${figure(budget, 3)}` : ""}`;
-  return meter("privacy", title, budget ? [epsilon] : [], budget, `At δ = ${figure(delta, 3)}, with ${noise} noise of multiplier ${figure(multiplier, 3)}. ${sums}`);
+  const seen = ifSeen > epsilon ? ` Against someone who sees who took part, ε is ${figure(ifSeen, 3)}.` : "";
+  const note = `At δ = ${delta.toExponential()}, with ${noise} noise of multiplier ${figure(multiplier, 3)}.${seen} ${sums}`;
+  return meter("privacy", title, budget ? [epsilon] : [], budget, note);
 }
 
 function drawFinal({ summary }) {

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -14,7 +14,7 @@ from ...foundation import FedlingError
 from ...protocol import Traffic
 from .. import suspects
 from ..live import DEVICES_FILE, LIVE_FILE, SILENT_S, Live, Progress, State, read_devices, read_live
-from ..run_folder import RoundRecord, RunFolder, Summary
+from ..run_folder import PrivacySpent, RoundRecord, RunFolder, Summary
 from .curves import Curve, curves
 from .device_table import Row, device_table
 
@@ -38,14 +38,14 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     trouble: str
     online: int | None
     joined: int | None
-    updates: int
-    refused: int
+    updates: int | None  # these two are None where a private run keeps them secret
+    refused: int | None
     dropped: int  # devices
     suspected: int
     metrics: dict[str, float | None]  # of the last evaluation
     bytes: Traffic
     elapsed_s: float
-    privacy: Any
+    privacy: PrivacySpent | None
     private: bool  # then it names no device
     summary: Summary | None  # once it has finished
     unreadable: list[str]  # what is wrong with its files
@@ -107,8 +107,9 @@ class RunView:
         state = "finished" if ending_with else self._state(live, summary)
         summary, live = summary if state in ("finished", "staying") else None, live or Live()
         going, latest = state in ("running", "staying"), summary or last
-        privacy = getattr(latest, "privacy", None)
+        privacy = latest and latest.privacy
         private = live.private or bool(privacy and privacy.epsilon is not None)
+        counts = summary or history
         standings = Counter(suspect.standing for suspect in self._suspects.value.values())
         return Status(
             name=self.name,
@@ -119,11 +120,11 @@ class RunView:
             trouble="" if ending_with else live.trouble,
             online=live.online if going else None,
             joined=live.joined,
-            updates=summary.updates if summary else history.updates,
-            refused=summary.refused if summary else history.refused,
+            updates=None if private and not counts.updates else counts.updates,
+            refused=None if private else counts.refused,
             dropped=standings["dropped"],
             suspected=standings["suspected"],
-            metrics=summary.metrics if summary else history.metrics,
+            metrics=counts.metrics,
             bytes=(going and live.bytes) or (latest.bytes if latest else Traffic()),
             elapsed_s=latest.elapsed_s if latest else 0.0,
             privacy=privacy,

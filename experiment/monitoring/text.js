@@ -15,7 +15,7 @@ function fill(element, ...children) {
 }
 
 const $ = (selector) => document.querySelector(selector);
-const count = (value) => value.toLocaleString("en");
+const count = (value) => value?.toLocaleString("en") ?? "n/a";
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 const figure = (value, digits = 4) => (value == null ? "n/a" : String(Number(value.toPrecision(digits))));
 const pill = (state) => el("span", { class: `pill ${state}` }, state);

@@ -89,3 +89,13 @@ def test_a_keyboard_learns_its_users_text_and_suggests_from_the_tflite_file(tmp_
     from fedling.models import Keyboard
 
     assert Keyboard(tmp_path / "run").suggest("Red fox Ru") == ["runs", "rust"]
+
+
+def test_enroll_writes_the_floor_that_its_options_ask_for(tmp_path):
+    from fedling.coordinator import Fleet
+    from fedling.protocol import Broker, Floor, Identity
+
+    Fleet.create(tmp_path, Broker("127.0.0.1", 8883))
+    assert fedling("fleet", "enroll", tmp_path, "a", "--min-summed=4").returncode == 2
+    fedling("fleet", "enroll", tmp_path, "a", "--require-secure-aggregation", "--require-epsilon=3")
+    assert Identity.load(tmp_path / "identities/a.json").floor == Floor(secure_aggregation=True, epsilon=3)

@@ -1,14 +1,15 @@
 import msgspec
+import pytest
 
 from fedling.coordinator.watch import Watch
 from fedling.edge_client.hardware import describe_hardware
 from fedling.experiment import load_task
-from fedling.experiment.live import read_devices
+from fedling.experiment.live import Progress, read_devices
 from fedling.experiment.monitoring import RunView
 from fedling.firmware_sim import simulate
 from fedling.protocol import Traffic
 from fedling.protocol.node import Paused, Received
-from support.fleets import Fleet
+from support.fleets import Fleet, write_task
 
 
 def watched(task, route=None):
@@ -65,3 +66,23 @@ def test_a_simulation_leaves_what_it_saw_and_a_resumed_one_counts_on(task, tmp_p
     rows = read_devices(run)
     assert len(rows) == 4 and all(row.up_bytes > first[row.name] > 0 for row in rows)
     assert 0.8 * summary.bytes.up < sum(row.up_bytes for row in rows) <= summary.bytes.up
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", ["central", "local"])
+def test_a_private_run_shows_its_budget_and_names_no_device(tmp_path, noise):
+    task = write_task(tmp_path / "task", rounds=2, extra=f'[privacy]\nepsilon = 4.0\nnoise = "{noise}"\n')
+    for file in (task.parent / "train").iterdir():
+        file.rename(file.with_name(f"secret-name-{file.name}"))
+    simulate(task, run := tmp_path / "run", cores=1)
+    assert not any("secret-name" in (run / name).read_text() for name in ("report.html", "devices.json"))
+    status = (view := RunView(run)).status()
+    assert status.private and status.privacy.epsilon == view.curves()["privacy/epsilon"].value[-1] > 0
+    assert (status.updates is None) == (noise == "central") == ("updates/accepted" not in view.curves())
+
+
+def test_the_size_of_a_secret_sample_is_not_shown_live(task):
+    fleet, watch = watched(load_task(task, privacy={"epsilon": 4.0}))
+    fleet.network.run(lambda: watch.live().progress.doing == "training", 1000)
+    live = watch.live()
+    assert (live.progress, live.bytes, watch.devices()) == (Progress(1, "training"), None, [])

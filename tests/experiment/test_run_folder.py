@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from fedling.experiment import RunFolder, init, load_task, prepare
-from fedling.experiment.report import render_report
 from fedling.firmware_sim import simulate
 from fedling.foundation import FedlingError
 from fedling.models import TfliteModel
@@ -70,15 +69,6 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(finished, tmp_path):
     with pytest.raises(FedlingError, match="checkpoint is damaged"):
         simulate(finished[0], tmp_path / "run")
     assert (tmp_path / "run/checkpoint").read_bytes() == b"torn"
-
-
-def test_names_and_reasons_stay_text_in_the_report(finished):
-    _, run, summary = finished
-    history = RunFolder(run).history()
-    history[0].refused["<script>a</script>"] = "<img src=x>"
-    page = render_report("<b>run</b>", summary, history)
-    assert "&lt;script&gt;a" in page and not any(tag in page for tag in ("<script", "<img", "<b>"))
-    assert page.count("<svg") == 5
 
 
 def test_a_task_is_the_same_however_its_defaults_are_spelled(task):

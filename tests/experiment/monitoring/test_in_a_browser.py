@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from fedling.experiment.live import DeviceRow, Live, Progress, beacon
 from fedling.experiment.monitoring import dashboard
 from fedling.experiment.report import write_report
+from fedling.experiment.run_folder import PrivacySpent
 from fedling.experiment.suspects import Suspect, changing_suspects
 from support.browser import DESKTOP, PHONE, chromium, fits_its_width, keep_picture, open_page  # noqa: F401
 from support.runs import record, summary_of, write_run
@@ -71,15 +72,22 @@ def test_the_live_page_follows_a_run_of_ten_thousand_devices(tmp_path, open_page
 def test_runs_stand_side_by_side(tmp_path, open_page):
     write_run(tmp_path / "first", [record(1), record(2, refused={"a": "late"})])
     write_run(tmp_path / "second", [record(1, metrics={"mae": 3.0}, refused={"b": "late"})])
-    with dashboard([tmp_path / "first", tmp_path / "second"]) as url:
+    spent = PrivacySpent(epsilon=2, epsilon_if_seen=5, budget_epsilon=8, delta=1e-6, noise="central")
+    write_run(tmp_path / "private", [record(1, privacy=spent, refused={"c": "late"})], finished=False)
+    with dashboard([tmp_path / name for name in ("first", "private", "second")]) as url:
         page = open_page(url)
         expect(names(page)).to_have_text(["a"])
-        assert lines(page, "bytes so far")[::2] == [[[1, 2], [500, 1000]], [[1], [500]]]
+        assert lines(page, "bytes so far")[::4] == [[[1, 2], [500, 1000]], [[1], [500]]]
         assert lines(page, "mae by round") == [[[1], [3]]]
         expect(page.locator("#runs tr").last.locator("td")).to_contain_text(["second", "n/a", "3", "1 kB"])
         page.get_by_role("button", name="second").click()
         expect(page.locator("h1")).to_have_text("second")
         expect(names(page)).to_have_text(["b"])
+        page.get_by_role("button", name="private").click()
+        expect(page.locator("#privacy")).to_contain_text("ε = 2 spent of 8")
+        expect(page.locator("#privacy")).to_contain_text("who took part, ε is 5")
+        expect(page.locator("#no-devices")).to_contain_text("names no device")
+        assert page.request.get(url + "devices?run=1").json() == []
 
 
 @widths
