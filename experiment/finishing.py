@@ -13,7 +13,6 @@ from ..models.standalone import standalone_tflite
 from ..protocol import Traffic
 from .assets import Assets
 from .preparation import Prepared, prepare
-from .report import write_report
 from .run_folder import KERAS_FILES, Checkpoint, RunFolder, Summary
 from .task_file import TaskLike
 
@@ -30,7 +29,9 @@ def finish(task: TaskLike, run: str | os.PathLike[str]) -> Summary:
         return finish_run(folder, prepared, checkpoint.with_models(lambda model: model.restored(space)))
 
 
-def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) -> Summary:
+def finish_run(
+    folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint, *, report: bool = True
+) -> Summary:
     """Write the model that devices hold in its forms, then the report and, last, the summary."""
     assets, model, test = Assets(checkpoint.assets), checkpoint.state.model, prepared.test
     schema, scaling = assets.reading.schema, assets.reading.scaling and assets.reading.scaling.arrays()
@@ -71,6 +72,9 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
     privacy = checkpoint.privacy
     if privacy and privacy.epsilon is not None:
         on_devices += ", with noise"
+    passed = checkpoint.updates
+    if prepared.task.topology.kind == "gossip" and history:  # where one update reaches several neighbours
+        passed = history[-1].measurements.get("models_received", passed)
     summary = Summary(
         rounds=checkpoint.round,
         parameters=assets.bundle.parameters,
@@ -88,7 +92,7 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
         ],
         privacy=privacy,
         bytes=checkpoint.bytes,
-        float32_payload_bytes=2 * 4 * assets.bundle.size * checkpoint.updates,
+        float32_payload_bytes=2 * 4 * assets.bundle.size * passed,
         elapsed_s=round(checkpoint.elapsed_s, 3),
         model_hash=model.digest.hex(),
         features=schema.features,
@@ -96,7 +100,10 @@ def finish_run(folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint) ->
     )
     if prepared.task.privacy.hides_sample:
         summary = _without_sample_sizes(summary)
-    write_report(folder, summary)
+    if report:
+        from .report import write_report  # which a device must not load
+
+        write_report(folder, summary)
     folder.write_summary(summary)
     return summary
 

@@ -20,7 +20,7 @@ def fails_with(result, *words):
         ("import fedling.cli", {"numpy"}),
         (
             "import fedling.edge_client",
-            {"tensorflow", "keras", "matplotlib", "jinja2", "rich", "amqtt", "platformdirs"},
+            {"tensorflow", "keras", "matplotlib", "jinja2", "rich", "amqtt", "platformdirs", "http.server"},
         ),
     ],
 )
