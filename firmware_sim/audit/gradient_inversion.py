@@ -14,7 +14,7 @@ from .view import View
 MAX_SOUGHT_ROWS = 512
 DEVICES = 3
 LINE_UP = 20
-SMOOTHING = 0.003
+_SMOOTHING, _SMOOTHING_OF_SUMS = 0.005, 0.05  # a sum says less of each row, so the prior must say more
 
 METHOD = (
     "The attacker knows the labels, and searches for rows whose gradient points along the update. The score "
@@ -39,7 +39,7 @@ def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Reco
     space = Space.around(scaled(subject.attackers_rows).x[0], subject.schema, subject.seed)
     own, strangers, shown = [], [], []
     for view in views[:DEVICES]:
-        found = _search(subject, view, dataclasses.replace(space, smoothing=SMOOTHING), steps)
+        found = _search(subject, view, space, steps)
         for name, rows in list(view.victims.items())[:DEVICES]:
             pool = scaled(subject.pooled(OUTSIDE, [other for other in subject.names if other != name]))
             alike, fitted = space.matches(rows.x[0], found)
@@ -55,6 +55,7 @@ def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Reco
 
 def _search(subject: Subject, view: View, space: Space, steps: int) -> np.ndarray:
     like = concatenate([*view.victims.values(), *view.others]).take(slice(MAX_SOUGHT_ROWS))
+    space = dataclasses.replace(space, smoothing=_SMOOTHING_OF_SUMS if view.is_sum else _SMOOTHING)
     return subject.differentiable.rows_behind(view, like, space, steps)
 
 

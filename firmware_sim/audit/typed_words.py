@@ -49,7 +49,7 @@ def recover_words(subject: Subject, views: list[View]) -> tuple[Score, Guessed]:
             found = _shares_found(rankings, rows)
             shares.append((found.max(), found[0]))
             shown.append(Guessed(rows.x[0], rankings[found.argmax()][: len(_typed(rows))]))
-        if len(view.victims) + len(view.others) > 1:
+        if view.is_sum:
             found = _shares_found(rankings, concatenate([*view.victims.values(), *view.others]))
             more = {"anyone's": float(found.max()), "its baseline": float(found[0])}
     value, baseline = np.mean(shares, axis=0).tolist()

@@ -36,6 +36,10 @@ class View:
     rotation: Rotation | None = None
 
     @property
+    def is_sum(self) -> bool:
+        return len(self.victims) + len(self.others) > 1
+
+    @property
     def middle(self) -> np.ndarray:
         """Several steps are much like one that is taken from the middle of their path (Zhu et al. 2023)."""
         trusted = self.rotation.share_sent if self.rotation else 1
