@@ -3,7 +3,7 @@
     python benchmarks/watching.py runs/watched [DEVICES]
 
 It simulates a fleet with real messages, a tenth of the devices in each round. The model is small, so that
-the coordinator has little else to do. Timers stand around each call, so the watch's share is an upper bound.
+the coordinator has little else to do. What the timers themselves take is measured and taken off.
 """
 
 import shutil
@@ -47,6 +47,17 @@ def meter(owner: type, name: str) -> None:
     setattr(owner, name, timed)
 
 
+def timer_cost_s() -> float:
+    class Idle:
+        def nothing(self) -> None:
+            pass
+
+    meter(Idle, "nothing")
+    for _ in range(20_000):
+        Idle().nothing()
+    return median(cpu_s["nothing"])
+
+
 def write_task(folder: Path, devices: int) -> Path:
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
@@ -71,7 +82,9 @@ def main(folder: Path, devices: int) -> None:
             meter(owner, name)
     task = write_task(folder, devices)
     simulate(task, folder / "run", cores=1)
-    total = {name: sum(times) for name, times in cpu_s.items()}
+    timer_s = timer_cost_s()
+    total = {name: sum(times) - timer_s * len(times) for name, times in cpu_s.items()}
+    total["handle"] -= 2 * timer_s * (len(cpu_s["received"]) + len(cpu_s["sent"]))
     counting_s, coordinator_s = total["received"] + total["sent"], total["handle"] + total["advance"]
     print(f"Counting: {1e6 * counting_s / len(cpu_s['received']):.1f} µs for each message received,")
     print(f"  {counting_s / coordinator_s:.1%} of the coordinator's {coordinator_s:.1f} CPU-seconds.")

@@ -41,6 +41,10 @@ def set_up(format: str = "text", level: str = "info") -> None:
     log.addHandler(_handler)
     log.setLevel(level.upper())
     log.propagate = False
+    if format == "json":  # libraries' warnings too
+        logging.lastResort = _handler
+        logging.captureWarnings(True)
+        logging.getLogger("py.warnings").addHandler(_handler)
 
 
 def is_structured() -> bool:

@@ -122,7 +122,10 @@ class Watch:
     def _progress(self, number: int) -> Progress:
         waiting, attempts = self._doing()
         if not attempts:
-            return Progress(number, "waiting for devices" if waiting else "computing")
+            is_over = self._training.checkpoint.round >= number
+            return Progress(
+                number, "waiting for devices" if waiting else "finishing" if is_over else "computing"
+            )
         call, exchanges = attempts[0].call, [attempt.exchange for attempt in attempts]
         doing = "training" if call.collect.work.makes_update else "asking devices"
         return Progress(

@@ -77,7 +77,7 @@ def read_devices(run: Path) -> list[DeviceRow]:
 
 
 def _ended(live: Live, state: State, trouble: str = "") -> Live:
-    return Live(state=state, rounds=live.rounds, joined=live.joined, private=live.private, trouble=trouble)
+    return msgspec.structs.replace(live, state=state, trouble=trouble, progress=None, online=None)
 
 
 class Beacon:

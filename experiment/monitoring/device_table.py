@@ -45,7 +45,9 @@ def device_table(
             row_of(name).clipped += 1
     for name, suspect in suspects.items():
         row = row_of(name)
-        row.suspicion, row.suspected_of = round(suspect.score, 3), suspect.reason
+        row.suspicion = round(suspect.score, 2)
+        if row.suspicion and suspect.reason:
+            row.suspected_of = f"{suspect.standing.capitalize()}: {suspect.reason}"
         if suspect.standing == "dropped" and row.state != "revoked":
             row.state = "dropped"
     return heapq.nsmallest(MAX_DEVICE_ROWS, rows.values(), lambda row: (-row.suspicion, -row.refusals))

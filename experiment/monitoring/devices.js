@@ -23,7 +23,7 @@ const groupsOf = (row) => [row.state, row.refusals && "with refusals", row.suspi
 function showDevices(arrays) {
   table.rows = arrays.map((array) => {
     const row = Object.fromEntries(FIELDS.map((field, at) => [field, array[at]]));
-    row.why = [row.suspectedOf && `Suspected: ${row.suspectedOf}`, row.lastRefusal].filter(Boolean).join(". ");
+    row.why = [row.suspectedOf, row.lastRefusal].filter(Boolean).join(". ");
     row.searched = `${row.name}\n${row.hardware}\n${row.why}`.toLowerCase();
     return row;
   });

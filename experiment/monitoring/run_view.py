@@ -110,6 +110,7 @@ class RunView:
         privacy = latest and latest.privacy
         private = live.private or bool(privacy and privacy.epsilon is not None)
         counts = summary or history
+        spent = (Traffic(), *filter(None, (live.bytes, last and last.bytes)))  # either may be the newer
         standings = Counter(suspect.standing for suspect in self._suspects.value.values())
         return Status(
             name=self.name,
@@ -125,7 +126,7 @@ class RunView:
             dropped=standings["dropped"],
             suspected=standings["suspected"],
             metrics=counts.metrics,
-            bytes=(going and live.bytes) or (latest.bytes if latest else Traffic()),
+            bytes=summary.bytes if summary else max(spent, key=lambda traffic: traffic.total),
             elapsed_s=latest.elapsed_s if latest else 0.0,
             privacy=privacy,
             private=private,

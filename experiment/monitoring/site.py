@@ -1,6 +1,8 @@
 """The live dashboard's addresses."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,6 +10,8 @@ from ...foundation import FedlingError
 from ...foundation.local_site import Request, Response, Route, file_route, local_site
 from .page import render_live_page, script_files
 from .run_view import PathLike, RunView, open_runs
+
+LINGER_S = 3.0  # at the end, so that an open page still learns how its runs ended
 
 
 @contextmanager
@@ -21,6 +25,13 @@ def dashboard(
     from .prometheus import exposition
 
     views, lock, page = open_runs(runs, wait=wait), threading.Lock(), render_live_page().encode()
+
+    polled_at_s = -math.inf
+
+    def statuses(_: Request) -> Response:
+        nonlocal polled_at_s
+        polled_at_s = time.monotonic()
+        return Response.json([{"status": view.status(), "stamps": view.stamps} for view in views])
 
     def chosen(request: Request) -> RunView:
         if (
@@ -40,7 +51,7 @@ def dashboard(
         return answer
 
     data: dict[str, Route] = {
-        "runs": lambda _: Response.json([{"status": view.status(), "stamps": view.stamps} for view in views]),
+        "runs": statuses,
         "curves": of_one(lambda view: view.status() and view.curves()),
         "devices": of_one(lambda view: view.devices(view.status())),
         "metrics": lambda _: exposition([view.status() for view in views]),
@@ -52,3 +63,5 @@ def dashboard(
     }
     with local_site(routes, port, host=host, secret=secret) as url:
         yield url
+        if time.monotonic() - polled_at_s < 2 * LINGER_S:
+            time.sleep(LINGER_S)

@@ -58,7 +58,12 @@ def test_a_devices_row_joins_every_source_and_the_troubled_come_first(tmp_path):
         c, b, a = view.devices(view.status())
     assert (a.name, a.state, a.hardware, a.up_bytes, a.clipped) == ("a", "online", "Pi", 5, 1)
     assert (b.name, b.refusals, b.last_refusal) == ("b", 2, "Round 2: late")
-    assert (c.state, c.suspicion, c.suspected_of, view.status().dropped) == ("dropped", 1, "it lies", 1)
+    assert (c.state, c.suspicion, c.suspected_of, view.status().dropped) == (
+        "dropped",
+        1,
+        "Dropped: it lies",
+        1,
+    )
     assert view.devices(view.status())[2].state == ""  # once the run is over, nobody knows
 
 
