@@ -113,7 +113,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     def hash(self) -> bytes:
         return hashlib.sha256(self.packed).digest()
 
-    @property
+    @cached_property
     def head(self) -> Head:
         return self.number, self.hash[:HEAD_BYTES]
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 SETTLE_S = 1.5  # peers that start together all begin with the same neighbours
 QUIET_WAIT_S = 3.0
-POLL_S = 0.25
+POLL_S = 0.1
 MAX_STALENESS = 2  # rounds, of a late neighbour's model that is still averaged
 LATE = "it did not answer in time"
 
@@ -84,6 +84,7 @@ class Peer:
         self._seen: object = None  # what the neighbours were last chosen by
         self._chosen: tuple[str, ...] = ()
         self._is_wanted = self._said_waiting = False
+        self._pulled_s = -math.inf  # when the unanswered request for entries went
         self._recalled: set[str] = set()
         self._pulls = self._quiet_pulls = self._recalls = 0
 
@@ -141,10 +142,12 @@ class Peer:
             self._quiet_pulls = 0 if news else self._quiet_pulls + 1
             if news and message.more:
                 self.post.send(name, self.replica.heads(only_own=self.phase is Phase.RECALLING))
+                self._pulled_s = now_s
             else:
                 self._recalled.add(name)
-            if self.phase is Phase.CLOSING and (news or self._quiet_pulls < len(self._chosen)):
-                self._since_s, self._look_at_s = now_s if news else self._since_s, now_s
+                self._pulled_s = -math.inf
+            if self.phase is Phase.CLOSING and news:
+                self._since_s, self._look_at_s = now_s, now_s + POLL_S
         if self.replica.own.fork:
             raise FedlingError(
                 f"{self.name!r} has signed two histories of this run, so the others leave it out. "
@@ -216,7 +219,7 @@ class Peer:
         if arrived and (len(arrived) == len(rounds) or is_late):
             # The lower median, so that a minority cannot talk it into skipping rounds.
             ahead = min(statistics.median_low(rounds), self._plan.rounds)
-            self._pull()
+            self._pull(now_s)
             target = ahead if ahead > round + 1 else round + 1
             self._work(target, neighbours.take(ahead if ahead > round + 1 else round), now_s)
             return
@@ -228,9 +231,10 @@ class Peer:
             self._wait(now_s)
         self._look_at_s = self._since_s + self._deadline_s
 
-    def _pull(self) -> None:
-        if self._chosen:
-            self._pulls += 1
+    def _pull(self, now_s: float) -> None:
+        """From each neighbour in turn. Two at once would both send the same entries."""
+        if self._chosen and now_s >= self._pulled_s + self._patience_s:
+            self._pulls, self._pulled_s = self._pulls + 1, now_s
             self.post.send(self._chosen[self._pulls % len(self._chosen)], self.replica.heads())
 
     def _work(self, round: int, taken: dict, now_s: float, opening: Opening | None = None) -> None:
@@ -298,5 +302,5 @@ class Peer:
         if waited_s >= self._deadline_s or (post.done and all(contact.hello.done for contact in contacts)):
             self.finished = True
         elif not is_whole:
-            self._pull()
+            self._pull(now_s)
         self._look_at_s = now_s + min(max(POLL_S, waited_s / 2), self._patience_s)

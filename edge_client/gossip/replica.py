@@ -101,7 +101,7 @@ class Replica:
             if room <= 0:
                 return Entries(tuple(chains), tuple(forks), True)
             length, head, knows_fork = theirs.get(name, (0, b"", False))
-            if knows_fork:
+            if knows_fork or (chain.last and chain.last.head == (length, head) and not chain.fork):
                 continue
             if chain.fork:
                 forks.append(chain.fork)
