@@ -15,15 +15,20 @@ from ..quantization import Layout, Model
 
 log = logging.getLogger(__name__)
 
+IGNORED_FROM = 0.7  # of evidence that a device climbs the loss
+
 
 class Suspicion:
     def __init__(self, settings: AggregationSettings, run: Path | None, round: int) -> None:
         """`round` is the last finished one. Without a `run` folder the scores are kept in memory."""
         self._drops, self._run, self._examiner = settings.drops, run, Examiner()
+        self._ignores, self._ignored = settings.ignores, set[str]()
         self._measures: dict[str, Measures] = {}  # of this round
         self.suspects: dict[str, Suspect] = {}
         if run and not round:
             (run / FILE).unlink(missing_ok=True)
+        with self._changing() as suspects:
+            self._choose_ignored(suspects)
 
     def screening(self, accumulator: Accumulator, layout: Layout, model: Model | None = None) -> Accumulator:
         """The accumulator, with a look at each update to `model` on its way in."""
@@ -33,7 +38,7 @@ class Suspicion:
         def examine(group: dict[str, Glance]) -> None:
             self._measures |= self._examiner.measures(group, weights)
 
-        return Screening(accumulator, layout.size, examine)
+        return Screening(accumulator, layout.size, examine, self._ignored)
 
     def dropped(self) -> Set[str]:
         """As of now, since an operator may have readmitted some."""
@@ -53,7 +58,16 @@ class Suspicion:
                         del suspects[name]
             if self._drops:
                 _drop(suspects, round, fleet_size)
+            self._choose_ignored(suspects)
         self._measures = {}
+
+    def _choose_ignored(self, suspects: dict[str, Suspect]) -> None:
+        """They are still drawn and judged, so one that was taken for a climber by mistake clears itself."""
+        if self._ignores:
+            climbing = (
+                name for name, one in suspects.items() if one.evidence.get("contrary", 0) >= IGNORED_FROM
+            )
+            self._ignored = {name for name in climbing if not suspects[name].trusted}
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Suspect]]:

@@ -4,12 +4,17 @@ It needs no honest majority. A device's history is the sum of its updates' sketc
 pruning leaves out of one update averages away.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from .krum import multi_krum
 from .robust import Cohort, Verdict
 from .sketch import sketch_of, unit
 
-REMEMBERED = 2000  # devices, the most recently seen
+REMEMBERED = 1000  # devices, the most recently seen
+FULLY_TRUSTED_FROM = 0.65  # a quantile of the devices
+LEAST_SCALE = 0.4  # of the most trusted device, for when Sybils reach past that quantile
 
 
 def foolsgold(cohort: Cohort) -> Verdict:
@@ -18,18 +23,38 @@ def foolsgold(cohort: Cohort) -> Verdict:
         histories[name] = histories.pop(name, 0) + unit(sketch_of(update))
     histories = dict(list(histories.items())[-max(REMEMBERED, len(cohort.names)) :])
     directions = np.array([unit(history) for history in histories.values()])
-    return Verdict(_trust(directions, len(cohort.names)), memory=histories)
+    trust = _trust(directions)[-len(cohort.names) :]
+    if not trust.any():  # all of this cohort are Sybils, so the model stays as it is
+        still = np.zeros(cohort.layout.size + cohort.layout.state_size)
+        return Verdict(np.ones(len(trust)), still, histories)
+    return Verdict(trust, memory=histories)
 
 
-def _trust(directions: np.ndarray, count: int) -> np.ndarray:
-    """The paper's Algorithm 1, for the last `count` rows."""
-    alike = np.clip(directions @ directions.T, 0, 1).astype(np.float64)
+def foolsgold_krum(cohort: Cohort, share: float) -> Verdict:
+    """Multi-Krum among those that FoolsGold mostly trusts: one finds outliers, the other the too alike."""
+    verdict = foolsgold(cohort)
+    kept = np.flatnonzero(verdict.trust >= verdict.trust.max() / 2)
+    rest = replace(
+        cohort,
+        names=[cohort.names[row] for row in kept],
+        updates=cohort.updates[kept],
+        state_updates=cohort.state_updates[kept],
+    )
+    trust = np.zeros(len(cohort.names))
+    trust[kept] = verdict.trust[kept] * multi_krum(rest, share).trust
+    return replace(verdict, trust=trust)
+
+
+def _trust(directions: np.ndarray) -> np.ndarray:
+    """The paper's Algorithm 1, but for the scale."""
+    alike = np.clip(directions @ directions.T, 0, 1)
     np.fill_diagonal(alike, 0)
     most = alike.max(axis=1)
     # A device is pardoned for resembling one that resembles a third still more.
-    pardoned = alike[-count:] * np.minimum(most[-count:, None] / np.maximum(most, 1e-9), 1)
-    trust = 1 - pardoned.max(axis=1)
-    if trust.max() < 1e-6:
-        return np.ones(count)
-    trust = np.clip(trust / trust.max(), 1e-9, 0.99)
+    trust = 1 - (alike * np.minimum(most[:, None] / np.maximum(most, 1e-9), 1)).max(axis=1).astype(np.float64)
+    # The paper scales by the most trusted device, so one that sends noise puts all honest ones in doubt.
+    scale = max(np.quantile(trust, FULLY_TRUSTED_FROM), LEAST_SCALE * trust.max())
+    if scale < 1e-4:  # all are the same
+        return np.ones(len(trust))
+    trust = np.clip(trust / scale, 1e-9, 0.99)
     return np.clip(np.log(trust / (1 - trust)) + 0.5, 0, 1)

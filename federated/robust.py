@@ -12,6 +12,7 @@ from .contribution import Contribution
 from .upload import Upload
 
 MAX_LENGTH = 2.0  # in typical lengths
+OUTRIGHT_LENGTH = 6.0  # in the cohort's median lengths: a longer update is left out, and not just shortened
 MAX_GROWTH = 1.5  # of the typical length in a round, so that one cohort with a lying majority cannot set it
 
 
@@ -64,7 +65,10 @@ class _Holding:
         raise TypeError("a robust rule needs all of a round's updates in one place")
 
     def report(self) -> Aggregate:
-        names, layout, state = sorted(self._held), self._layout, self._state
+        layout, state = self._layout, self._state
+        lengths = {name: length(one.update.values) if one.update else 0 for name, one in self._held.items()}
+        most = OUTRIGHT_LENGTH * statistics.median_high(lengths.values()) or np.inf
+        names = sorted(name for name in self._held if lengths[name] <= most)
         held = [self._held[name] for name in names]
         before = state.get("typical", (0.0, 0.0))
         updates, typical = _bounded([one.update for one in held], layout.size, before[0])
@@ -77,12 +81,12 @@ class _Holding:
             bounded = replace(held[row], update=Delta.dense(updates[row]), state_update=state_updates[row])
             inner.accumulate(names[row], replace(bounded, weight=bounded.weight * float(verdict.trust[row])))
         aggregate = inner.report()
-        left_out = int(np.count_nonzero(verdict.trust == 0))
+        left_out = len(self._held) - int(np.count_nonzero(verdict.trust))
         return replace(
             aggregate,
             update=aggregate.update if verdict.update is None else verdict.update.astype(np.float32),
             state={"inner": aggregate.state, "typical": (typical, typical_state), "memory": verdict.memory},
-            measurements=aggregate.measurements | ({"left_out": left_out} if verdict.update is None else {}),
+            measurements=aggregate.measurements | {"left_out": left_out},
         )
 
 

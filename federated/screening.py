@@ -6,8 +6,8 @@ near a minimum. One that ascends pulls more. That needs no comparison with other
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .sketch import sketch_of, unit
 GROUP = 128  # a larger cohort is compared in groups as it arrives, so that memory stays flat
 LEAST_GROUP = 5
 REMEMBERED = 2000  # devices, the most recently seen
+USUAL_SPREAD = 0.07  # of a cosine among honest devices
 FORGETTING = 0.15  # the share of a device's remembered past that each update replaces
 
 
@@ -40,6 +41,8 @@ class Sign:
 SIGNS = {
     "long": Sign("its updates are far longer than the others'", math.log(2.5), math.log(1.7)),
     "uphill": Sign("its updates climb the loss instead of descending it", 0.015, 0.1),
+    # A device with new data can look uphill too, but then the model follows it.
+    "contrary": Sign("its updates climb the loss, against the fleet's", 0.015, 0.1),
     "undoing": Sign("its updates undo what the model has learned", 0.04, 0.1, ceiling=0.75),
     "alike": Sign("its updates are oddly like another device's", 0.3, 0.2, ceiling=0.75),
     "boastful": Sign("it claims far more examples than the others", math.log(100), math.log(3), ceiling=0.75),
@@ -67,30 +70,38 @@ class Examiner:
 
     def measures(self, group: dict[str, Glance], weights: np.ndarray | None) -> dict[str, Measures]:
         """`weights` are the trainable ones that the group worked on."""
-        found: dict[str, Measures] = {name: {} for name in group}
-        if len(group) >= LEAST_GROUP:
-            for sign, values in _compared(list(group.values())).items():
-                for name, value in zip(group, values.tolist(), strict=True):
-                    found[name][sign] = value
+        by_sign = _compared(group) if len(group) >= LEAST_GROUP else {}
         if weights is not None:
             place = sketch_of(weights)
             self._start = place if self._start is None else self._start
             learned = unit(place - self._start)
-            for name, glance in group.items():
-                found[name]["undoing"] = -float(glance.direction @ learned)
-                found[name] |= self._against_past(name, glance.direction, place)
-        return found
+            climbs = {name: self._climb(name, glance.direction, place) for name, glance in group.items()}
+            by_sign["uphill"] = _beyond_cohort({name: both[0] for name, both in climbs.items() if both})
+            by_sign["contrary"] = _beyond_cohort({name: min(both) for name, both in climbs.items() if both})
+            by_sign["undoing"] = _beyond_cohort({n: -float(g.direction @ learned) for n, g in group.items()})
+        return {name: {sign: of[name] for sign, of in by_sign.items() if name in of} for name in group}
 
-    def _against_past(self, name: str, direction: np.ndarray, place: np.ndarray) -> Measures:
+    def _climb(self, name: str, direction: np.ndarray, place: np.ndarray) -> tuple[float, ...]:
+        """How far the device has turned the way that the model moved, and the model has moved against it."""
         usual, usual_place, count = self._pasts.pop(name, (direction, place, 0))
         turn, move, share = direction - usual, place - usual_place, max(FORGETTING, 1 / (count + 1))
         self._pasts[name] = (usual + share * turn, usual_place + share * move, count + 1)
         if len(self._pasts) > REMEMBERED:
             del self._pasts[next(iter(self._pasts))]
-        return {"uphill": float(unit(turn) @ unit(move))} if count else {}
+        return (float(unit(turn) @ unit(move)), -float(unit(usual) @ unit(move))) if count else ()
 
 
-def _compared(glances: list[Glance]) -> dict[str, np.ndarray]:
+def _beyond_cohort(cosines: dict[str, float]) -> dict[str, float]:
+    """Less what most devices show, as near a saddle. Discounted where chance is large: a tiny model."""
+    if len(cosines) < LEAST_GROUP:
+        return {}
+    low, middle = np.quantile(list(cosines.values()), [0.16, 0.5]).tolist()
+    usual, discount = max(2 * middle - low, 0), max((middle - low) / USUAL_SPREAD, 1)
+    return {name: (cosine - usual) / discount for name, cosine in cosines.items()}
+
+
+def _compared(group: dict[str, Glance]) -> dict[str, dict[str, float]]:
+    glances = list(group.values())
     lengths, rows, examples = np.log([(max(g.length, 1e-300), g.rows, g.examples) for g in glances]).T
     directions = np.array([glance.direction for glance in glances])
     nearest = (directions @ directions.T - 2 * np.eye(len(glances))).max(axis=1)
@@ -100,21 +111,33 @@ def _compared(glances: list[Glance]) -> dict[str, np.ndarray]:
         "alike": nearest - np.quantile(nearest, 0.25),
         "boastful": examples - np.median(examples),
     }
-    moved = sum(glance.length > 0 for glance in glances)
-    return measures | ({"long": lengths - np.median(lengths) - excused} if 2 * moved > len(glances) else {})
+    if 2 * sum(glance.length > 0 for glance in glances) > len(glances):
+        measures["long"] = lengths - np.median(lengths) - excused
+    return {sign: dict(zip(group, values.tolist(), strict=True)) for sign, values in measures.items()}
 
 
 class Screening:
-    """Passes everything on to `inner` as it is. Updates that workers have added up are not seen."""
+    """Passes all on to `inner`, but nothing of an `ignored` device's update.
 
-    def __init__(self, inner: Accumulator, size: int, examine: Callable[[dict[str, Glance]], None]) -> None:
+    Updates that workers have added up are not seen.
+    """
+
+    def __init__(
+        self, inner: Accumulator, size: int, examine: Callable[[dict[str, Glance]], None], ignored: Set[str]
+    ) -> None:
+        self._ignored = ignored
         self._inner, self._size, self._examine, self.streams = inner, size, examine, inner.streams
         self._glances: list[tuple[str, Glance]] = []
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
-        self._inner.accumulate(name, contribution)
-        if (update := contribution.update) is None:
+        update, state_update = contribution.update, contribution.state_update
+        if update is None or state_update is None:
+            self._inner.accumulate(name, contribution)
             return
+        counted = contribution
+        if name in self._ignored:
+            counted = replace(contribution, weight=1, update=update.scaled(0), state_update=0 * state_update)
+        self._inner.accumulate(name, counted)
         dense = update.values if isinstance(update.indices, slice) else update.to_dense(self._size)
         rows, examples = max(float(contribution.sums[1]), 1), max(contribution.weight, 1)
         self._glances.append((name, Glance(length(dense), rows, examples, unit(sketch_of(dense)))))

@@ -102,6 +102,7 @@ class ModelledDevice:
             profiles[index % len(profiles)],
             links[(index + index // len(profiles)) % len(links)],
         )
+        kind = next((name for name, known in PROFILES.items() if known is profile), "ideal")
         self._settings, self._rng = settings, random.Random(f"{seed} {identity.name}")
         self._life, self._work = (
             DailyLife(profile, settings.day_s, self._rng),
@@ -115,7 +116,9 @@ class ModelledDevice:
                 adversary,
             ),
         )
-        self._boot: Callable[[], Device] = lambda: Device(self._work, identity, once=once, rng=self._rng)
+        self._boot: Callable[[], Device] = lambda: Device(
+            self._work, identity, once=once, rng=self._rng, hardware=f"{kind} (modelled)"
+        )
         self._device: Device | None = self._boot()
         self.address = self._device.address
         self._retained: Received | None = None

@@ -13,7 +13,7 @@ from .table import Table
 CHOICES = {("aggregation", "rule"): list(RULES)}
 
 MAX_HELD_DEVICES = 1000  # in a round of a robust rule
-_TOLD_RULES = ("trimmed_mean", "krum", "multi_krum")
+_TOLD_RULES = ("trimmed_mean", "krum", "multi_krum", "foolsgold_krum")
 
 
 class AggregationSettings(Table, frozen=True, kw_only=True):
@@ -33,6 +33,11 @@ class AggregationSettings(Table, frozen=True, kw_only=True):
     @property
     def drops(self) -> bool:
         return self.is_robust if self.drop is None else self.drop
+
+    @property
+    def ignores(self) -> bool:
+        """Whether, short of dropping anyone, it leaves out the updates of devices that climb the loss."""
+        return self.rule == "clipped_mean" and self.drop is None
 
     def around(self, mean: Aggregator) -> Aggregator:
         """The rule, if it is a built-in one."""
