@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -54,6 +54,11 @@ def run_locally(
         from .parties import run_parties_locally
 
         return run_parties_locally(task, out, broker=broker, on_round=on_round)
+    if task.topology.kind == "gossip":
+        from .gossip import simulate_gossip
+
+        with nullcontext(broker) if broker else embedded_broker() as url:
+            return simulate_gossip(task, out, on_round=on_round, broker=url)
     if not task.simulation.wire:
         raise FedlingError("wire = false leaves out the messages, so it cannot run through a broker.")
     sources = device_sources(task.data, task.training.seed)

@@ -41,6 +41,10 @@ def simulate(
         from .parties import simulate_parties
 
         return simulate_parties(task, out, on_round=on_round, scheduler=scheduler)
+    if task.topology.kind == "gossip":
+        from .gossip import simulate_gossip
+
+        return simulate_gossip(task, out, on_round=on_round, cores=cores, scheduler=scheduler)
     if scheduler and task.simulation.is_modelled:
         raise FedlingError("Modelled devices are timed in this process, so they cannot use a scheduler.")
     sources = device_sources(task.data, task.training.seed)
