@@ -45,6 +45,17 @@ _USES: dict[str, Callable[["Task"], object]] = {
     "standardize without [data] test": lambda task: task.data.standardize and not task.data.test,
     "patience without [data] test": lambda task: task.training.patience and not task.data.test,
     'kind = "gossip"': lambda task: task.topology.kind == "gossip",
+    "[gossip]": lambda task: task.gossip != type(task.gossip)(),
+    "another kind than gossip": lambda task: task.topology.kind != "gossip",
+    "a server optimizer, rate or schedule": lambda task: (
+        (task.training.server_optimizer, task.training.server_schedule) != ("sgd", "constant")
+        or task.training.server_learning_rate not in (None, 1)
+        or task.training.warmup_rounds
+    ),
+    "fine_tune_epochs": lambda task: task.training.fine_tune_epochs,
+    "patience": lambda task: task.training.patience,
+    "deliver_every": lambda task: task.training.deliver_every is not None,
+    'attack = "straggler"': lambda task: task.simulation.attack == "straggler",
     "wire = false": lambda task: not task.simulation.wire,
     "modelled devices": lambda task: task.simulation.is_modelled,
 }
@@ -81,6 +92,34 @@ _CONFLICTS = {
     ("dropout", "[privacy]"): "a cohort's shared rotation is of the whole model",
     ("importance", "[privacy]"): "a cohort's shared rotation chooses what is sent",
     ('kind = "gossip"', "[privacy]"): "peers send each other whole models",
+    **{
+        ('kind = "gossip"', feature): "that is a coordinator's work"
+        for feature in (
+            "buffer",
+            "wait_for",
+            "clusters",
+            "a byte budget",
+            "dropout",
+            "an algorithm of your own",
+            'weighting = "agnostic"',
+            "drop = true",
+            "patience",
+            "deliver_every",
+        )
+    },
+    ('kind = "gossip"', "a server optimizer, rate or schedule"): (
+        'there is no server. For a keyboard, set server_optimizer = "sgd"'
+    ),
+    ('kind = "gossip"', "local_layers"): "peers average whole models",
+    ('kind = "gossip"', "fine_tune_epochs"): "a peer's model is its own already. Set closing_rounds = 0",
+    ('kind = "gossip"', "importance"): "peers code models, not updates",
+    ('kind = "gossip"', "wire = false"): "peers know each other only by messages",
+    ('kind = "gossip"', "modelled devices"): "those model a coordinator's devices. See [gossip] lost_peers",
+    ('kind = "gossip"', 'attack = "straggler"'): "it needs modelled devices",
+    (
+        "[gossip]",
+        "another kind than gossip",
+    ): 'its keys would do nothing. Set kind = "gossip" under [topology]',
     ("key_holder", "secure_aggregation"): "they are two ways to hide the same sum",
     ("key_holder", f"over {MAX_ENCRYPTED_TERMS} devices a round"): "so many ciphertexts cannot be added",
     ("a hidden sum", f"under {LEAST_SUMMED} devices a round"): "a sum of so few hides nothing",

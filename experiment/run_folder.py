@@ -148,6 +148,10 @@ class RunFolder:
         write_atomically(self._history, msgspec.json.Encoder().encode_lines(kept))
         return checkpoint
 
+    def checkpoint(self) -> Checkpoint | None:
+        """As it is stored. Unlike `resume`, this changes nothing."""
+        return _CHECKPOINT.read(self._checkpoint) if self._checkpoint.exists() else None
+
     def commit(self, checkpoint: Checkpoint) -> None:
         _CHECKPOINT.write(self._checkpoint, checkpoint)
 
