@@ -15,6 +15,8 @@ from .sketch import sketch_of, unit
 REMEMBERED = 1000  # devices, the most recently seen
 FULLY_TRUSTED_FROM = 0.65  # a quantile of the devices
 LEAST_SCALE = 0.4  # of the most trusted device, for when Sybils reach past that quantile
+SPARED = 1.6  # times the median Krum score: honest devices with the most to teach lie a little further out
+SPARED_AT_FIRST = 2.0
 
 
 def foolsgold(cohort: Cohort) -> Verdict:
@@ -25,15 +27,18 @@ def foolsgold(cohort: Cohort) -> Verdict:
     directions = np.array([unit(history) for history in histories.values()])
     trust = _trust(directions)[-len(cohort.names) :]
     if not trust.any():  # all of this cohort are Sybils, so the model stays as it is
-        still = np.zeros(cohort.layout.size + cohort.layout.state_size)
-        return Verdict(np.ones(len(trust)), still, histories)
+        return Verdict(np.ones(len(trust)), _still(cohort), histories)
     return Verdict(trust, memory=histories)
 
 
 def foolsgold_krum(cohort: Cohort, share: float) -> Verdict:
     """Multi-Krum among those that FoolsGold mostly trusts: one finds outliers, the other the too alike."""
     verdict = foolsgold(cohort)
-    kept = np.flatnonzero(verdict.trust >= verdict.trust.max() / 2)
+    # Gross outliers go first, while honest devices that FoolsGold doubts for being alike still outvote them.
+    near = multi_krum(cohort, share, SPARED_AT_FIRST).trust > 0
+    kept = np.flatnonzero(near & (verdict.trust >= verdict.trust.max() / 2))
+    if not len(kept):
+        return replace(verdict, trust=np.ones(len(near)), update=_still(cohort))
     rest = replace(
         cohort,
         names=[cohort.names[row] for row in kept],
@@ -41,8 +46,12 @@ def foolsgold_krum(cohort: Cohort, share: float) -> Verdict:
         state_updates=cohort.state_updates[kept],
     )
     trust = np.zeros(len(cohort.names))
-    trust[kept] = verdict.trust[kept] * multi_krum(rest, share).trust
+    trust[kept] = verdict.trust[kept] * multi_krum(rest, share, SPARED).trust
     return replace(verdict, trust=trust)
+
+
+def _still(cohort: Cohort) -> np.ndarray:
+    return np.zeros(cohort.layout.size + cohort.layout.state_size)
 
 
 def _trust(directions: np.ndarray) -> np.ndarray:

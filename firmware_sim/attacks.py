@@ -224,9 +224,9 @@ class Adversary:
             return perform(work, client)
 
         # An attacker does not clip itself.
-        upload = msgspec.structs.replace(piece.order.upload, caps=None)
+        upload = piece.order.upload and msgspec.structs.replace(piece.order.upload, caps=None)
         worked = do(replace(piece, order=msgspec.structs.replace(piece.order, upload=upload)), assets, lying)
-        if is_garbage and isinstance(worked, Worked) and piece.order.work.makes_update:
+        if is_garbage and isinstance(worked, Worked) and upload and piece.order.work.makes_update:
             rng = np.random.default_rng((piece.round, *piece.name.encode()))
             coded = (worked.coded, worked.coded[:-9], rng.bytes(64))[rng.choice(3, p=[0.8, 0.1, 0.1])]
             return replace(worked, coded=coded, remainder=None)

@@ -13,7 +13,7 @@ from .table import Table
 CHOICES = {("aggregation", "rule"): list(RULES)}
 
 MAX_HELD_DEVICES = 1000  # in a round of a robust rule
-_TOLD_RULES = ("trimmed_mean", "krum", "multi_krum", "foolsgold_krum")
+TOLD_RULES = ("trimmed_mean", "krum", "multi_krum", "foolsgold_krum")
 
 
 class AggregationSettings(Table, frozen=True, kw_only=True):
@@ -22,8 +22,8 @@ class AggregationSettings(Table, frozen=True, kw_only=True):
     drop: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.tolerate and self.rule not in _TOLD_RULES:
-            raise ValueError(f"tolerate belongs to the rules {', '.join(_TOLD_RULES)}. Remove it")
+        if self.tolerate and self.rule not in TOLD_RULES:
+            raise ValueError(f"tolerate belongs to the rules {', '.join(TOLD_RULES)}. Remove it")
 
     @property
     def is_robust(self) -> bool:

@@ -8,6 +8,7 @@ from .table import Table
 
 _UNTARGETED = ["label_flip", "sign_flip", "scale", "noise", "collude", "inflate", "straggler", "garbage"]
 CHOICES = {("simulation", "attack"): ["none", *_UNTARGETED, "backdoor", "edge_case", "sybil"]}
+WITHOUT_STRENGTH = ("straggler", "garbage")
 
 
 class SimulationSettings(Table, frozen=True, kw_only=True):
@@ -28,7 +29,7 @@ class SimulationSettings(Table, frozen=True, kw_only=True):
             raise ValueError('attackers need an attack, such as attack = "sign_flip"')
         if self.attack != "none" and not self.attackers:
             raise ValueError("attack needs attackers, their share of the devices, such as attackers = 0.3")
-        if self.attack_strength and self.attack in ("straggler", "garbage"):
+        if self.attack_strength and self.attack in WITHOUT_STRENGTH:
             raise ValueError(f"the {self.attack} attack has no attack_strength. Remove it")
 
     @property
