@@ -269,8 +269,6 @@ class _Check:
         for signer in entry.signers:
             signer.check(opening.fleet_key)
             keys[signer.name] = signer.key
-        if len({credit.name for credit in entry.credits or ()}) < len(entry.credits or ()):
-            raise Refusal("it counts a device twice")
         for credit in entry.credits or ():
             if proof := credit.proof:
                 if credit.name not in keys or exchanges.get((credit.name, proof.epoch), -1) >= proof.exchange:

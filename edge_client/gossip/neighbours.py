@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -29,6 +30,15 @@ FOLLOWERS_A_NEIGHBOUR = 4  # so that nobody can make this peer serve the whole f
 MAX_WEIGHT = 1e15
 
 _CONTENT = msgspec.msgpack.Decoder(tuple[bytes, bytes])  # a patch, and any feature sums
+
+
+class _Patch(msgspec.Struct, array_like=True):
+    """Floats or a change of the grid. The baselines' lists of updates could keep a peer decoding for long."""
+
+    kind: Literal[0, 1]
+
+
+_PLAIN_PATCH = msgspec.msgpack.Decoder(_Patch)
 
 
 @dataclass(frozen=True)
@@ -169,6 +179,8 @@ class Neighbours:
         for arrival in arrivals:
             context = post.context(post.identity.name, name, post.session) + arrival.entry.hash
             patch, sums = unpack(_CONTENT, post.identity.keys.unseal(arrival.sealed, context))
+            if patch:
+                unpack(_PLAIN_PATCH, patch)
             base, named = held.model if held and arrival.base else None, arrival.entry.models[0]
             model = plan.models.get(named) or (apply_patch(base, patch, plan.assets.space) if patch else base)
             if model is None or model.digest != named:
