@@ -28,12 +28,16 @@ class Suspicion:
         if run and not round:
             (run / FILE).unlink(missing_ok=True)
         with self._changing() as suspects:
+            if not self._drops:  # though it may have, before it was resumed
+                suspects |= {
+                    name: msgspec.structs.replace(one, dropped_in=None) for name, one in suspects.items()
+                }
             self._choose_ignored(suspects)
 
-    def screening(self, accumulator: Accumulator, layout: Layout, model: Model | None = None) -> Accumulator:
+    def screening(self, accumulator: Accumulator, layout: Layout, model: Model) -> Accumulator:
         """The accumulator, with a look at each update to `model` on its way in."""
         # From one sub-model to the next, it is not learning that changes the weights most.
-        weights = None if not model or (model.grid and model.grid.sub_model) else model.weights[: layout.size]
+        weights = None if model.grid and model.grid.sub_model else model.weights[: layout.size]
 
         def examine(group: dict[str, Glance]) -> None:
             self._measures |= self._examiner.measures(group, weights)
