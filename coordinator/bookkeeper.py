@@ -31,6 +31,13 @@ class Bookkeeper:
         self._run: bytes | None = None  # of this process's opening
         self._keys: dict[str, bytes] = {}  # as last recorded
 
+    @classmethod
+    def without_rollback(cls, folder: RunFolder) -> "Bookkeeper":
+        """For a run whose every round builds on the last one that was entered."""
+        keeper = cls(folder, None)
+        keeper._parent = keeper._last.number if keeper._last else 0
+        return keeper
+
     @property
     def head(self) -> Head | None:
         return self._last.head if self._last else None
@@ -41,6 +48,18 @@ class Bookkeeper:
 
     def record(self, before: Checkpoint, models: Iterable[bytes], receipts: Iterable[Receipt]) -> Head | None:
         """Enter the round that follows `before`. Returns the head, for that round's checkpoint."""
+        start = (state.model.digest for state in before.states)
+        return self.enter(before.run, before.round + 1, models, receipts, start)
+
+    def enter(
+        self,
+        run: bytes,
+        round: int,
+        models: Iterable[bytes],
+        receipts: Iterable[Receipt],
+        start: Iterable[bytes] = (),
+    ) -> Head | None:
+        """`start` names the models that the round began with."""
         if self._folder is None or self._file is None:
             return None
         identity = self._identity or Identity(COORDINATOR, self._folder.keys(), Broker("127.0.0.1", 1883))
@@ -54,13 +73,13 @@ class Bookkeeper:
             return self._last
 
         if self._run is None:
-            self._run, start = before.run, (state.model.digest for state in before.states)
-            add(before.round, start, opening=Opening.of(identity, before.run))
+            self._run = run
+            add(round - 1, start, opening=Opening.of(identity, run))
         listed = [] if self._anonymous else sorted(receipts, key=lambda receipt: receipt.credit.name)
         new = {r.credit.name: r.key for r in listed if r.key and self._keys.get(r.credit.name) != r.key}
         self._keys |= new
         entry = add(
-            before.round + 1,
+            round,
             models,
             credits=None if self._anonymous else tuple(receipt.credit for receipt in listed),
             signers=tuple(Signer(name, key, self._cards.get(key)) for name, key in new.items()),

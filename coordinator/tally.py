@@ -12,6 +12,13 @@ from ..protocol.refusal_log import printable
 from .switchboard import Heard
 
 
+def receipt_for(heard: Heard, epoch: bytes, exchange: int, examples: int = 0) -> Receipt:
+    if not (heard.signed and heard.signed.pledged):
+        return Receipt.unsigned(heard.name, b"".join(heard.parts), examples)
+    proof = Proof(epoch, exchange, heard.signed.signature)
+    return Receipt(Credit(heard.name, heard.signed.pledged, examples, proof), heard.key)
+
+
 @dataclass
 class Tally:
     identity: Identity
@@ -40,10 +47,7 @@ class Tally:
         return None
 
     def receipt(self, heard: Heard, examples: int) -> Receipt:
-        if not (heard.signed and heard.signed.pledged):
-            return Receipt.unsigned(heard.name, heard.parts[0], examples)
-        proof = Proof(self.epoch, self.exchange, heard.signed.signature)
-        return Receipt(Credit(heard.name, heard.signed.pledged, examples, proof), heard.key)
+        return receipt_for(heard, self.epoch, self.exchange, examples)
 
     def unseal(self, heard: Heard) -> bytes:
         if len(heard.parts) != 1:

@@ -168,7 +168,8 @@ class _Check:
         if chain.lines and (first := chain.lines[0].round):
             self.notes[f"The ledger begins after round {first}."] = None
         try:
-            checkpoint: Checkpoint | None = folder.checkpoint()
+            is_a_partys = (folder.path / "checkpoint").is_file() and _is_a_partys(folder.path / "checkpoint")
+            checkpoint: Checkpoint | None = None if is_a_partys else folder.checkpoint()
         except FedlingError as error:
             self.problems.append(str(error))
             checkpoint = None
@@ -280,6 +281,11 @@ class _Check:
                     raise Refusal(
                         f"{credit.name!r} did not sign the update that it is credited with"
                     ) from None
+
+
+def _is_a_partys(checkpoint: Path) -> bool:
+    with checkpoint.open("rb") as file:
+        return file.readline(100).startswith(b"fedling party checkpoint ")
 
 
 def _head_at(place: str | os.PathLike[str], own: _Chain) -> Head:
