@@ -147,6 +147,10 @@ async function showView(view) {
   $("start").hidden = !view.can_practise || Boolean(practice);
   $("stop").hidden = !practice;
   $("switch").hidden = !device;
+  const cover = view.only_masked
+    ? "This device sends only masked updates, which the fleet can read only as a sum."
+    : "An update that is not masked or encrypted can reveal your words to the fleet's coordinator.";
+  show($("cover"), device && !practice ? cover : "");
   if (!$("willing").disabled) $("willing").checked = view.willing;
   show($("up"), bytes(device?.bytes.up ?? 0));
   show($("down"), bytes(device?.bytes.down ?? 0));

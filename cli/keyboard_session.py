@@ -37,6 +37,7 @@ class View(msgspec.Struct):
     can_practise: bool
     practice: PracticeView | None
     name: str | None  # of the device
+    only_masked: bool  # its identity file requires secure aggregation
     willing: bool
     device: Diary | None
     messages: int
@@ -117,6 +118,7 @@ class KeyboardSession:
                 practice.round, practice.metrics.get("top3"), practice.finished, practice.trouble
             ),
             device and device.who.name,
+            bool(device and device.who.floor.secure_aggregation),
             not device or device.willing,
             device and device.diary,
             len(self.text.messages),

@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from ..federated import Client, ClientWork, LocalResult
+from ..federated import Keep, Order
+from ..federated.guard import Step
 from ..foundation import FedlingError
 from ..protocol import Identity, MqttDriver, Traffic
 from ..protocol.messages import Invite
@@ -19,7 +20,7 @@ from .agent import TRAINING_NICENESS, with_lasting_keys
 from .application import LocalModel
 from .device import Device
 from .error_feedback import CarriedError
-from .local_work import LocalWork
+from .local_work import LocalWork, OutOfStep
 from .piece import Declined
 from .policy import Hindrance, watching
 from .state import StateFolder
@@ -28,7 +29,6 @@ from .typed_text import TypedText
 log = logging.getLogger(__name__)
 
 SHOWN_TURNS = 6
-_TRAINED, _RECEIVED = "Trained on your text", "Received the model"
 
 
 class Turn(msgspec.Struct):
@@ -52,17 +52,22 @@ class _NotedWork(LocalWork):
         self._diary = diary
 
     def answer(self, run: bytes, invite: Invite, *arguments: Any, **options: Any) -> Any:
-        diary, self._did = self._diary, _RECEIVED
-        answer = super().answer(run, invite, *arguments, **options)
-        did = f"Declined, as {answer.reason}" if isinstance(answer, Declined) else self._did
-        diary.updates += did == _TRAINED
-        round = invite.round - (did == _RECEIVED)  # a delivery has the number of the round to come
-        diary.turns = (Turn(round, did), *diary.turns)[:SHOWN_TURNS]
+        diary, answer = self._diary, super().answer(run, invite, *arguments, **options)
+        if isinstance(answer, OutOfStep):
+            return answer
+        if isinstance(answer, Declined):
+            turn = Turn(invite.round, f"Declined, as {answer.reason}")
+        elif isinstance((order := Order.from_bytes(invite.order)).work, Step):
+            return answer  # the rest of a hidden sum belongs to the turn that began it
+        elif isinstance(order.work, Keep):
+            turn = Turn(invite.round - 1, "Received the model")  # it has the number of the round to come
+        else:
+            did = "Trained on your text" if order.is_training else "Measured on your text"
+            cover = order.guard and order.guard.cover
+            turn = Turn(invite.round, f"{did}, {cover}" if cover in ("masked", "encrypted") else did)
+            diary.updates += order.is_training
+        diary.turns = (turn, *diary.turns)[:SHOWN_TURNS]
         return answer
-
-    def perform(self, work: ClientWork, client: Client) -> LocalResult:
-        self._did = _TRAINED if work.makes_update else "Scored the model on your text"
-        return super().perform(work, client)
 
 
 class _NotedDevice(Device):

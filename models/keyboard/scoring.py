@@ -18,23 +18,22 @@ _WINDOWS_AT_ONCE = 64
 class Score:
     """Over all words, so an unknown one is a miss. Punctuation is left out."""
 
+    vocabulary: Vocabulary
     words: int = 0
     first: int = 0  # words that were the first suggestion before a letter of them was typed
     shown: int = 0  # or among the three
     keys: int = 0  # a word's letters and the space after it
     pressed: int = 0  # letters until the word is among the three, and the tap that takes it with its space
 
-    def add(
-        self, text: str, chances: Iterable[np.ndarray], vocabulary: Vocabulary, history: str = ""
-    ) -> None:
+    def add(self, text: str, chances: Iterable[np.ndarray], history: str = "") -> None:
         """`chances` are of the vocabulary's words, for each token of `text`. `history` gives the habits."""
-        habits, tokens = Habits(vocabulary), split(text)
+        habits, tokens = Habits(self.vocabulary), split(text)
         habits.learn(history)
         prefixes, numbers = Prefixes(habits.keys), habits.encode(tokens)
         for at, (token, fleets) in enumerate(zip(tokens, chances, strict=False)):
             if not is_word(token):
                 continue
-            word, number = vocabulary.key(token), numbers[at + 2] - RESERVED
+            word, number = self.vocabulary.key(token), numbers[at + 2] - RESERVED
             pressed = len(word) + 1
             self.words, self.keys = self.words + 1, self.keys + pressed
             blended = habits.blend(fleets, numbers[at : at + 2])

@@ -12,15 +12,17 @@ import pytest
 from playwright.sync_api import expect
 
 from fedling.cli.keyboard_page import keyboard_page
-from fedling.coordinator import embedded_broker
+from fedling.coordinator import Fleet, embedded_broker
 from fedling.edge_client.state import StateFolder
 from fedling.edge_client.typed_text import MAX_MESSAGE_CHARACTERS, MAX_STORED_BYTES, TypedText
-from fedling.experiment import export
+from fedling.experiment import export, load_task
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.benchmarks.proxy import CountingProxy
 from fedling.foundation import FedlingError
+from fedling.protocol import Broker
+from fedling.protocol.floor import Floor
 from support.browser import DESKTOP, PHONE, chromium, fits_its_width, keep_picture, open_page  # noqa: F401
-from support.processes import fedling, wait_for
+from support.processes import fedling, free_port, wait_for
 
 TEXT = "Der Bär trinkt süßen Tee. Wir grüßen die Königin, und sie öffnet die Tür!\n"
 TASK = """\
@@ -143,6 +145,45 @@ def test_it_trains_in_a_live_run_and_counts_what_leaves_it(run, tmp_path, start)
         assert not folder.load_remainders().remainders and folder.load_model().tuned is None
         # What the fleet has learned stays.
         assert (words(url, "die Tür ")[0], words(url, "Geh")) == ("trinkt", [])
+
+
+@pytest.mark.slow
+def test_an_enrolled_keyboard_declines_a_round_without_secure_aggregation(run, tmp_path, start, program):
+    program("mosquitto")
+    fleet = Fleet.create(tmp_path / "fleet", Broker("127.0.0.1", free_port()))
+    fleet.enroll(["mine"], floor=Floor(secure_aggregation=True))
+    start("broker", "--fleet", tmp_path / "fleet")
+    identity = tmp_path / "fleet/identities/mine.json"
+    with keyboard_page(None, state=tmp_path / "state", identity=identity) as (url, _):
+        assert ask(url, "send", "Die Tür")["only_masked"]
+        serve(start, run, tmp_path, "--fleet", tmp_path / "fleet").says("requires secure aggregation")
+        device = ask(url, "view")["device"]
+        assert device["updates"] == 0 and "requires secure aggregation" in device["turns"][0]["did"]
+
+
+@pytest.mark.slow
+def test_the_template_trains_with_secure_aggregation_and_a_keyboard_joins_it(tmp_path):
+    assert "--require-secure-aggregation" in fedling("init", tmp_path, "--template", "keyboard").stdout
+    assert load_task(tmp_path).privacy.secure_aggregation
+    task = tmp_path / "task.toml"
+    task.write_text(
+        task.read_text().replace("outputs = 2000", "size = 0.25\noutputs = 90\ninput_shape = [6]")
+    )
+    simulate(task, tmp_path / "run", cores=1)
+    with keyboard_page(tmp_path / "run", state=tmp_path / "state") as (url, _):
+        assert words(url, "Have you heard ")[0] == "from" and "Chloé" in words(
+            url, "Thank you for the cake, ch"
+        )
+        ask(url, "send", "See you soon")
+        ask(url, "practise", "continue")
+
+        def masked_turns():
+            view = ask(url, "view")
+            assert not view["practice"]["trouble"]
+            return [turn for turn in view["device"]["turns"][1:] if turn["did"].endswith("masked")]
+
+        turn = wait_for(masked_turns)[0]
+        assert turn["round"] > 30 and turn["sent_bytes"] > 10_000
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,8 @@ def test_it_learns_its_users_words_and_phrases_and_forgets_them():
 
 
 def test_a_score_counts_the_keys_that_a_typist_presses():
-    vocabulary, score = Vocabulary(("the", "to", "a", "cat", "car", "can", "cab")), Score()
-    score.add("The cat, a cab zebra", [np.arange(7.0)[::-1]] * 6, vocabulary)
+    score = Score(Vocabulary(("the", "to", "a", "cat", "car", "can", "cab")))
+    score.add("The cat, a cab zebra", [np.arange(7.0)[::-1]] * 6)
     # A tap; c and a tap; a tap; "cab" in full, as it is fourth, and a space; "zebra" and a space.
     assert (score.pressed, score.keys) == (1 + 2 + 1 + 4 + 6, 4 + 4 + 2 + 4 + 6)
     assert score.shares == pytest.approx({"top1": 1 / 5, "top3": 2 / 5, "keystrokes_saved": 6 / 20})
