@@ -21,7 +21,8 @@ _SAMPLES = ("The United", "I ask the Congress", "We must", "Thank you, and God",
 def suggest_for_lines(run: Path) -> None:
     keyboard = Keyboard(run)
     for line in sys.stdin.buffer:
-        print(" ".join(keyboard.suggest(line.decode(errors="replace"))), flush=True)
+        sys.stdout.buffer.write(" ".join(keyboard.suggest(line.decode(errors="replace"))).encode() + b"\n")
+        sys.stdout.buffer.flush()
 
 
 def serve_keyboard(run: Path | None, require: str | None, options: dict[str, Any]) -> None:

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from ..examples import Examples, Signature
 from ..keyboard.vocabulary import RESERVED, Vocabulary
+from ..keyboard.words import split
 from .errors import fault
 from .files import data_files, kind_of, read_lines
 from .fitting import fit_input, fit_target
 from .rows import Field
 from .settings import Schema
 
+_MOST_WORDS_A_LISTED_LINE = 1.2  # on average, as a list may have a "New York"
 _COUNTED_WORD = re.compile(r"\s*([^\s,;]+)[ \t,;]+(\d{1,18})\s*")
 
 
@@ -51,10 +53,12 @@ def _public_text(path: Path) -> str:
     if all(map(_COUNTED_WORD.fullmatch, lines)):
         counted = [(match[1], int(match[2])) for match in map(_COUNTED_WORD.fullmatch, lines) if match]
         lines = [word for word, _ in sorted(counted, key=lambda pair: -pair[1])]
-    elif any(len(line.split()) > 1 for line in lines):
-        return "".join(lines)
-    # After a comma and in one line, so that the words keep their capitals.
-    return ", " + " ".join(map(str.strip, lines))
+    elif len((prose := "".join(lines)).split()) > _MOST_WORDS_A_LISTED_LINE * len(lines):
+        return prose
+    first_forms: dict[str, str] = {}  # a word that is listed twice, as "will" and "Will", is no commoner
+    for word in split(" ".join(lines)):
+        first_forms.setdefault(word.lower(), word)
+    return "".join(f", {word}" for word in first_forms.values())  # after a comma, it keeps its capitals
 
 
 def _check_model(path: Path, signature: Signature) -> None:

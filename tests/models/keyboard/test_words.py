@@ -1,5 +1,7 @@
 import pytest
 
+from fedling.models.data.text import public_words
+from fedling.models.examples import InputSpec, Signature, TargetSpec
 from fedling.models.keyboard import Vocabulary, bigram_accuracy, split_last_word
 from fedling.models.keyboard.vocabulary import PAUSE, RESERVED, STOP, UNKNOWN
 from fedling.models.keyboard.words import split
@@ -82,3 +84,10 @@ def test_turkish_has_two_letters_i_and_a_turkish_name_changes_no_other_language(
     assert turkish.encode("IŞIK İYİ").tolist() == [STOP, RESERVED, RESERVED + 1]
     english = Vocabulary((*(f"word{n}" for n in range(50)), "Aydın", "it"))
     assert UNKNOWN not in english.encode("It Aydın")
+
+
+def test_a_word_list_keeps_its_order_and_its_capitals(tmp_path):
+    (tmp_path / "list.txt").write_text("Köln\nder\nusw.\nHund\nNew York\nessen\nEssen\n", "utf-8")
+    signature = Signature((InputSpec("x", (4,), "int32", 20),), (TargetSpec("y", (4,), "class_id", 20),))
+    words = public_words(tmp_path / "list.txt", signature)
+    assert words == ("Köln", "der", "usw", "Hund", "New", "York", "essen")
