@@ -26,8 +26,8 @@ _LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
     "trials",
     multiple=True,
     metavar="NAME",
-    help="Only these, of gradient_inversion, typed_words, update_membership, model_inversion and "
-    "model_membership.",
+    help="Only these, of gradient_inversion, typed_words, update_membership, model_inversion, "
+    "model_membership and poisoning.",
 )
 @click.option(
     "--defence",
@@ -60,6 +60,18 @@ _LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
     show_default=True,
     help="Of gradient inversion's search.",
 )
+@click.option("--attack", "attacks", multiple=True, metavar="NAME", help="Poison in only these ways.")
+@click.option("--rule", "rules", multiple=True, metavar="NAME", help="Meet poison with only these rules.")
+@click.option("--seeds", type=click.IntRange(1, 100), default=1, show_default=True, help="For poisoning.")
+@click.option(
+    "--attackers",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="SHARE",
+    help="Of the fleet that poisons.  [default: each attack's]",
+)
+@click.option(
+    "--strength", type=click.FloatRange(0, min_open=True), help="Of the poison.  [default: each attack's]"
+)
 @click.option("--cores", type=click.IntRange(1, 1024), help="For the devices' work.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print audit.json instead of tables.")
 def audit(task: Path, out: Path, as_json: bool, **options: Any) -> None:
@@ -68,7 +80,8 @@ def audit(task: Path, out: Path, as_json: bool, **options: Any) -> None:
 
     from ..firmware_sim.audit import audit
 
-    logging.getLogger("fedling").setLevel(logging.ERROR)  # of dozens of runs, none the user's own
+    logging.disable(logging.ERROR)  # of dozens of runs, whose failures are in the report
+    click.get_current_context().call_on_close(lambda: logging.disable(logging.NOTSET))
     aside = Console(stderr=True, markup=False, highlight=False)
     with aside.status("") as status:
         found = audit(task, out, progress=status.update if aside.is_terminal else aside.print, **options)
@@ -92,5 +105,28 @@ def _show(found: "Audit", out: Path) -> None:
             results.add_row(*(Text(cell.text, style) for cell, style in zip(row, styles, strict=True)))
         results.columns[0].no_wrap = True
         console.print(results)
-    console.print("\n" + "\n".join(notes(found)))
+    if lines := notes(found):
+        console.print("\n" + "\n".join(lines))
+    if found.poisoning:
+        console.print("\nWhat attackers do to the model, by rule", style="bold")
+        rows = found.poisoning.rows()
+        for columns in _fitting(rows, console.width):
+            results = table(*columns)
+            for row in rows:
+                results.add_row(*(Text(row[name], "red" * row[name].endswith("✗")) for name in columns))
+            console.print(results, "")
+        console.print(found.poisoning.legend)
     console.print(f"\nWrote audit.html and audit.json in {out}.", soft_wrap=True)
+
+
+def _fitting(rows: list[dict[str, str]], width: int) -> list[list[str]]:
+    """The columns in groups that fit the terminal, each headed by the first."""
+    first, *others = widths = {
+        name: max(len(name), *(len(row[name]) for row in rows)) + 2 for name in rows[0]
+    }
+    groups = [[first]]
+    for name in others:
+        if len(groups[-1]) > 1 and sum(widths[one] for one in (*groups[-1], name)) > width:
+            groups.append([first])
+        groups[-1].append(name)
+    return groups

@@ -7,13 +7,18 @@ from pathlib import Path
 import msgspec
 
 from ...experiment import Task, TaskLike, load_task
+from ...federated import RULES
 from ...foundation import FedlingError, did_you_mean, locked
+from ..attacks import ATTACKS
 from ..crew import crew
 from .defences import DEFAULT_EPSILON, auditable, defences_for
-from .findings import Audit
+from .findings import Audit, Finding
+from .poisoning import poisoning_table
 from .report import heading, write_report
 from .subject import Subject
 from .trials import TRIALS, Progress, Trials
+
+POISONING = "poisoning"
 
 
 def audit(
@@ -27,17 +32,27 @@ def audit(
     rounds: int | None = None,
     epsilon: float | None = None,
     steps: int = 1000,
+    attacks: Sequence[str] = (),
+    rules: Sequence[str] = (),
+    seeds: int = 1,
+    attackers: float | None = None,
+    strength: float | None = None,
     cores: int | None = None,
     progress: Progress = lambda _text: None,
 ) -> Audit:
     """Attack a task's updates and models in simulation, and write `audit.html` and `audit.json` in `out`.
 
-    Where nothing is chosen, all trials are made under all defences.
+    By default all trials are made under all defences. `attacks` to `strength` are for poisoning.
     """
     whole = load_task(task, **({"training": {"rounds": rounds}} if rounds else {}))
     task, set_aside = auditable(whole)
     known = defences_for(task)
-    trials, defences = _chosen(trials, TRIALS, "trial"), _chosen(defences, known, "defence")
+    trials, defences = _chosen(trials, [*TRIALS, POISONING], "trial"), _chosen(defences, known, "defence")
+    # Poisoning comes last, which is too late to learn of a slip in its options.
+    _chosen(attacks, ["none", *ATTACKS], "attack")
+    _chosen(rules, dict.fromkeys([*RULES, task.aggregation.rule]), "rule")
+    if POISONING not in trials and (attacks or rules or seeds != 1 or attackers or strength):
+        raise FedlingError("Attacks, rules, seeds, attackers and strength are for the poisoning trial.")
     if epsilon is None:
         epsilon = task.privacy.epsilon or DEFAULT_EPSILON
     load_task(Task(model=task.model), privacy={"epsilon": epsilon})  # which refuses one out of range
@@ -61,12 +76,29 @@ def audit(
             set_aside=set_aside,
         )
         pictures = {}
-        for name in trials:
+        for name in (name for name in trials if name != POISONING):
             for finding, picture in made.make(name, sorted(set(rows)) or made.usual_rows()):
                 pictures[heading(finding)] = picture
                 found = msgspec.structs.replace(found, findings=[*found.findings, finding])
             found = msgspec.structs.replace(found, defences=made.standings())
             write_report(found, pictures, out)  # so that an audit that is stopped leaves what it has
+        if POISONING in trials:
+            try:
+                table = poisoning_table(
+                    whole,
+                    attacks=attacks,
+                    rules=rules,
+                    seeds=seeds,
+                    attackers=attackers,
+                    strength=strength,
+                    cache=out / POISONING,
+                    on_cell=lambda done, total: progress(f"Poisoning: {done} of {total} runs"),
+                )
+                found = msgspec.structs.replace(found, poisoning=table)
+            except FedlingError as reason:
+                failed = Finding(trial=POISONING, title="Poisoning", unsuited=str(reason))
+                found = msgspec.structs.replace(found, findings=[*found.findings, failed])
+            write_report(found, pictures, out)
     return found
 
 

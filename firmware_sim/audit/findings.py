@@ -1,10 +1,9 @@
 """What an audit found, as it stands in `audit.json`."""
 
-from typing import Any
-
 import msgspec
 
 from ...foundation import FedlingError
+from .poisoning import PoisoningTable
 
 
 class Unsuited(FedlingError):
@@ -58,4 +57,4 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     set_aside: list[str]  # the task's keys that the audit ran without
     defences: list[Standing] = []
     findings: list[Finding] = []
-    poisoning: Any = None
+    poisoning: PoisoningTable | None = None

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from ...models.examples import Examples, concatenate
 from .findings import Score
@@ -47,9 +48,11 @@ def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Reco
             own.append(alike)
             strangers.append(space.matches(pool.x[0][lined_up], found)[0][places])
             shown.append(Recovered(rows.x[0], fitted))
+    # A device's rows resemble each other, so chance is judged by how devices differ.
+    gains = [ours.mean() - theirs.mean() for ours, theirs in zip(own, strangers, strict=True)]
+    margin = float(stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)) if len(gains) > 1 else None
     own, strangers = np.concatenate(own), np.concatenate(strangers)
     picked = float(np.mean(own > strangers.max(axis=1)))
-    margin = float(1.96 * np.std(own - strangers.mean(axis=1), ddof=min(1, len(own) - 1)) / np.sqrt(len(own)))
     return Score(float(own.mean()), float(strangers.mean()), margin, {"picked out": picked}), shown[0]
 
 

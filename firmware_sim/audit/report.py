@@ -62,9 +62,14 @@ def notes(audit: Audit) -> list[str]:
         lines.append(
             "Each cell is an attack's score, where 1 is complete success, and in brackets its baseline. "
             f"* is the task as it stands. Noise is for epsilon {audit.epsilon:g} over {audit.rounds} rounds. "
+            "The control is float32 on other rows than those that are scored. "
             "An attack that fails proves nothing about better ones."
         )
-    lines += [f"{one.title} was not tried, as {one.unsuited}." for one in audit.findings if one.unsuited]
+    lines += [
+        f"{one.title} does not suit this task: {one.unsuited.rstrip('.')}."
+        for one in audit.findings
+        if one.unsuited
+    ]
     lines += [
         f"The task does not run with {one.title}: {one.refused.rstrip('.')}."
         for one in audit.defences

@@ -5,8 +5,10 @@ import stat
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from scipy import ndimage
 
+from fedling.cli.audit import audit as audit_command
 from fedling.experiment import load_task
 from fedling.firmware_sim.audit import audit
 from fedling.firmware_sim.audit.defences import CONTROL, DEFENCES, auditable, defences_for
@@ -109,9 +111,9 @@ def report(images, tmp_path_factory):
 
 def test_rows_are_rebuilt_from_updates_unless_the_device_adds_noise(report):
     found = scores(report[0], "gradient_inversion")
-    assert found["float32"].value > 0.8 and found["central"].leak > 0.25
+    assert found["float32"].value > 0.8 and found["central"].value > found["central"].baseline + 0.2
     assert found["float32"].more["picked out"] > 0.9
-    assert max(found["local"].leak, found["control"].leak) < 0.15
+    assert all(found[name].value < found[name].baseline + 0.12 for name in ("local", "control"))
     members = scores(report[0], "update_membership")
     assert members["float32"].value > 0.95
     assert max(members["local"].value, members["control"].value) < 0.8
@@ -127,7 +129,7 @@ def test_the_files_hold_the_findings_and_users_text_stays_text(report):
     stored, page = json.loads((out / "audit.json").read_text()), (out / "audit.html").read_text()
     assert (stored["fedling"], stored["format"]) == ("audit", 1)
     assert stored["findings"][0]["scores"]["float32"]["value"] == found.findings[0].scores["float32"].value
-    assert "Typed words was not tried, as the task&#39;s data is not text." in page
+    assert "Typed words does not suit this task: the task&#39;s data is not text." in page
     assert "data:image/png" in page and "&lt;script&gt;$x^$" in page and "<script" not in page
     assert stat.S_IMODE((out / "audit.html").stat().st_mode) == 0o600
 
@@ -166,6 +168,8 @@ def test_a_task_is_always_among_its_defences(task):
         ({"trials": ["typed_word"]}, "Did you mean 'typed_words'"),
         ({"defences": ["locale"]}, "Did you mean 'local'"),
         ({"epsilon": float("nan")}, "epsilon"),
+        ({"rules": ["kram"]}, "Did you mean 'krum'"),
+        ({"trials": ["typed_words"], "attacks": ["scale"]}, "for the poisoning trial"),
         ({"watched_round": 7}, "the task has 6"),
     ],
 )
@@ -173,6 +177,20 @@ def test_bad_options_are_refused_before_anything_is_written(task, tmp_path, opti
     with pytest.raises(FedlingError, match=message):
         audit(task, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_command_prints_the_poisoning_table_or_says_why_not(task, tmp_path):
+    arguments = [str(task), "--out", str(tmp_path), "--trial", "poisoning", "--attack", "sign_flip"]
+    arguments += ["--rule", "mean", "--rule", "median"]
+    printed = CliRunner().invoke(audit_command, [*arguments, "--json"], catch_exceptions=False).stdout
+    cells = {(cell["attack"], cell["rule"]): cell for cell in json.loads(printed)["poisoning"]["cells"]}
+    score = cells["sign_flip", "mean"]["score"]
+    assert score < cells["none", "mean"]["score"]
+    assert f"{100 * score:.1f} ✗" in CliRunner().invoke(audit_command, arguments).stdout
+    assert f"{100 * score:.1f} ✗" in (tmp_path / "audit.html").read_text()
+
+    untested = load_task(task, data={"test": None})
+    assert "rows to judge by" in audit(untested, tmp_path, trials=["poisoning"]).findings[0].unsuited
 
 
 def test_one_device_is_too_few(tmp_path):
