@@ -5,13 +5,20 @@ writer of MNIST's training set. Those writers are left out here, and MNIST's tes
 """
 
 import functools
+import itertools
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
+from fedling.coordinator.suspicion import Suspicion
 from fedling.experiment import Task, load_task
+from fedling.experiment.settings.aggregation import AggregationSettings
+from fedling.federated import Clipped, Contribution, WeightedMean
 from fedling.firmware_sim.audit.poisoning import PoisoningTable, poisoning_table
+from fedling.quantization import Layout, Model, Trained
+from fedling.quantization.pruning import Sampled
 
 RECOMMENDED = "foolsgold_krum"
 UNTARGETED = ["label_flip", "sign_flip", "scale", "noise", "collude", "inflate", "straggler", "garbage"]
@@ -66,6 +73,30 @@ def show(title: str, table: PoisoningTable) -> None:
             )
 
 
+def show_cost() -> None:
+    """The CPU time of scoring, beside that of decoding and adding up, for McMahan's 199,210 weights."""
+    layout, rng = Layout(((784, 200), (200,), (200, 200), (200,), (200, 10), (10,))), np.random.default_rng(0)
+    codec, model = Sampled(16), Model(rng.standard_normal(layout.size, np.float32))
+    coded = [
+        codec.encode(Trained(rng.standard_normal(layout.size, np.float32)), layout, rng) for _ in range(20)
+    ]
+    suspicion, seconds = Suspicion(AggregationSettings(), None, 0), {False: [], True: []}
+    for round, scored in itertools.product(range(1, 11), seconds):
+        began_s, accumulator = (
+            time.process_time(),
+            Clipped(WeightedMean()).zero({"caps": (9, 1e9, 9)}, layout),
+        )
+        accumulator = suspicion.screening(accumulator, layout, model) if scored else accumulator
+        for name, one in enumerate(coded):
+            accumulator.accumulate(
+                str(name), Contribution(1, np.ones(2), codec.decode(one, layout), np.ones(0))
+            )
+        accumulator.report()
+        suspicion.close_round(round, len(coded))
+        seconds[scored].append((time.process_time() - began_s) / len(coded))
+    print(f"An update: {1e3 * min(seconds[False]):.2f} ms, {1e3 * min(seconds[True]):.2f} ms with scoring.")
+
+
 def main(data: Path, out: Path, parts: list[str]) -> None:
     writers = write_task(data, out)
     uneven = load_task(writers, data={"train": str(out / "pool.npz"), "split": "dirichlet", "alpha": 0.5})
@@ -81,8 +112,8 @@ def main(data: Path, out: Path, parts: list[str]) -> None:
         "shards": lambda: table(shards, attacks=["none"], rules=compared),
         "stealthy": lambda: table(writers, attacks=["backdoor"], rules=compared, strength=0.1),
     }
-    for name in parts or tables:
-        show(name, tables[name]())
+    for name in parts or [*tables, "cost"]:
+        show_cost() if name == "cost" else show(name, tables[name]())
 
 
 if __name__ == "__main__":

@@ -51,8 +51,11 @@ class Suspicion:
         with self._changing() as suspects:
             return {name for name, suspect in suspects.items() if suspect.dropped_in is not None}
 
-    def close_round(self, round: int, fleet_size: int) -> None:
-        """Called before the round's commit. If the round is run again after a crash, it counts once."""
+    def close_round(self, round: int, fleet_size: int, needed: int = 0) -> None:
+        """Called before the round's commit. If the round is run again after a crash, it counts once.
+
+        It leaves the `needed` devices, and half of the fleet: past that, nobody knows who the odd ones are.
+        """
         with self._changing() as suspects:
             for name, measures in self._measures.items():
                 before = suspects.get(name, _BLAMELESS)
@@ -61,7 +64,7 @@ class Suspicion:
                     if not (suspects[name].score or before.trusted):
                         del suspects[name]
             if self._drops:
-                _drop(suspects, round, fleet_size)
+                _drop(suspects, round, min(fleet_size // 2, fleet_size - needed))
             self._choose_ignored(suspects)
         self._measures = {}
 
@@ -95,9 +98,8 @@ def _judged(before: Suspect, measures: Measures, round: int) -> Suspect:
     return msgspec.structs.replace(before, score=score, reason=reason, evidence=evidence, round=round)
 
 
-def _drop(suspects: dict[str, Suspect], round: int, fleet_size: int) -> None:
-    """At most half of the fleet: past that, it is no longer known who the odd ones are."""
-    room = fleet_size // 2 - sum(suspect.dropped_in is not None for suspect in suspects.values())
+def _drop(suspects: dict[str, Suspect], round: int, most: int) -> None:
+    room = most - sum(suspect.dropped_in is not None for suspect in suspects.values())
     due = sorted(name for name, suspect in suspects.items() if suspect.standing == "suspected")
     for name in due[: max(room, 0)]:
         suspects[name] = msgspec.structs.replace(suspects[name], dropped_in=round)
