@@ -51,5 +51,5 @@ def _explanation(error: Exception) -> str | None:
     if isinstance(error, ModuleNotFoundError) and (
         extra := _EXTRAS.get((error.name or "").partition(".")[0])
     ):
-        return f"This needs {error.name}, which a device does without. Run: pip install '.[{extra}]'"
+        return f"This needs {error.name}, which is not installed. Run: pip install '.[{extra}]'"
     return None

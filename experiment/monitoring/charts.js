@@ -20,7 +20,7 @@ function chartsOf(runs, chosen) {
       }),
     );
     const kinds = drawn.map(([, label], nth) => [label, runs.length > 1 ? "var(--faint)" : COLOURS[nth], runs.length > 1 && nth > 0]);
-    const names = runs.length > 1 ? runs.map((run, at) => [run.status.name, COLOURS[at]]) : [];
+    const names = runs.length > 1 ? runs.flatMap((run, at) => (drawn.some(([name]) => run.curves[name]) ? [[run.status.name, COLOURS[at]]] : [])) : [];
     if (lines.length) charts.push({ title, x, lines, legend: [...names, ...kinds], ...more });
   };
   for (const metric of new Set([...metricNames(runs), "loss"])) {
@@ -35,7 +35,8 @@ function chartsOf(runs, chosen) {
   const outcomes = [["updates/accepted", "accepted"], ["updates/refused", "refused or missing"]];
   add("updates in each round", BY_ROUND, outcomes, { fromZero: true, whole: true });
   add("privacy spent, as ε", BY_ROUND, [["privacy/epsilon", ""]], { fromZero: true, limit: chosen.status.privacy?.budget_epsilon });
-  const measured = new Set(runs.flatMap((run) => Object.keys(run.curves)).filter((name) => name.startsWith("measurements/")));
+  const isMeasured = ([name, curve]) => name.startsWith("measurements/") && curve.value.length > 1;
+  const measured = new Set(runs.flatMap((run) => Object.entries(run.curves).filter(isMeasured).map(([name]) => name)));
   for (const name of [...measured].slice(0, MAX_MEASUREMENTS)) add(name.slice("measurements/".length), BY_ROUND, [[name, ""]]);
 
   const spread = chosen.status.summary?.spread;
@@ -79,7 +80,7 @@ function layout(chart) {
     showlegend: false,
     hoverlabel: { bgcolor: colour("--card"), font: { color: colour("--ink") } },
     xaxis: {
-      ...axis(chart.x.bytes, chart.x === BY_ROUND && most("x") < 8),
+      ...axis(chart.x.bytes, chart.x === BY_ROUND && most("x") <= 10),
       ...(chart.x.log ? { type: "log", dtick: 1 } : { type: "linear" }),
       title: { text: chart.x.title, standoff: 6, font: { size: 12 } },
     },
