@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ..experiment import Prepared, RunFolder, Summary, TaskLike, finish_run, prepare
+from ..experiment import Prepared, RunFolder, Summary, TaskLike, finish_run, load_task, prepare
 from ..experiment.live import beacon, read_devices
 from ..foundation import FedlingError, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
@@ -42,6 +42,9 @@ def serve(
     With `stay` it does not return, but goes on handing the
     final model to devices as they come. With `wait`, the broker need not be up yet.
     """
+    task = load_task(task)
+    if (kind := task.topology.kind) != "central":
+        raise FedlingError(f"A {kind} task has no coordinator. Run `fedling peer` on each of its machines.")
     if fleet and not broker:
         opened = Fleet.open(fleet)
         who, revoked = opened.identity(COORDINATOR), opened.revocations()

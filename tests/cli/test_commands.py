@@ -99,3 +99,8 @@ def test_enroll_writes_the_floor_that_its_options_ask_for(tmp_path):
     assert fedling("fleet", "enroll", tmp_path, "a", "--min-summed=4").returncode == 2
     fedling("fleet", "enroll", tmp_path, "a", "--require-secure-aggregation", "--require-epsilon=3")
     assert Identity.load(tmp_path / "identities/a.json").floor == Floor(secure_aggregation=True, epsilon=3)
+
+
+def test_serve_refuses_a_task_that_has_no_coordinator(task, tmp_path):
+    task.write_text(task.read_text() + '[topology]\nkind = "gossip"\n')
+    fails_with(fedling("serve", task, "--out", tmp_path / "run"), "fedling peer")
