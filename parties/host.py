@@ -5,12 +5,16 @@ import math
 import os
 
 from ..coordinator import OnRound
+from ..coordinator.bookkeeper import Bookkeeper
 from ..coordinator.roster import Revoked
 from ..coordinator.switchboard import Heard, Switchboard
+from ..coordinator.tally import receipt_for
+from ..experiment import RoundRecord
 from ..foundation import FedlingError, Refusal, pack, unpack
 from ..protocol import Identity, Traffic, frames
 from ..protocol.exchange import Exchange
 from ..protocol.keys import seal
+from ..protocol.ledger import Receipt
 from ..protocol.messages import Decline, Invite, Message, Nudge, Reply, Standing, Status
 from ..protocol.node import Action, Connected, Disconnected, Done, Event, Job, Received, Timer
 from ..protocol.refusal_log import printable
@@ -22,6 +26,7 @@ from .requests import ANSWERS, Answer, Ask, Numbered, Plan, answer_of, seal_cont
 log = logging.getLogger(__name__)
 
 QUIET_WAIT_S = 3.0
+REMIND_S = 20.0  # an exchange nudges ever more rarely, but here the whole run waits for each answer
 
 
 class Host:
@@ -37,6 +42,10 @@ class Host:
         self._party, self._on_round, self._run = party, on_round, kept.run if kept else os.urandom(8)
         self._meter = Meter(last.bytes, last.elapsed_s) if last else Meter(Traffic(), 0.0)
         self._board = Switchboard(identity, revoked, self._run, self._meter.traffic, len(party.others))
+        self._bookkeeper = Bookkeeper.without_rollback(party.folder)
+        self._bookkeeper.sign_as(identity, self._board.cards)
+        self._receipts: dict[str, Receipt] = {}  # of each party's latest answer
+        self._entered_at = 0  # the request before the last entry. The next one carries the head
         self._plan: Plan[None] | None = None
         self._attempt, self._requests_made, self._exchanges, self._pieces = b"", 0, 0, 0
         self._unanswered: dict[str, bytes] = {}  # each party's request
@@ -44,7 +53,7 @@ class Host:
         self._answers: dict[str, Answer | None] = {}
         self._exchange: Exchange | None = None
         self._began_s: float | None = None
-        self._say_waiting_at_s = math.inf
+        self._say_waiting_at_s = self._remind_at_s = math.inf
         self._started = False
         self._jobs: list[Action] = []
         self.address = self._board.address
@@ -52,9 +61,8 @@ class Host:
 
     @property
     def wake_at_s(self) -> float:
-        return min(
-            self._board.wake_at_s, self._exchange.wake_at_s if self._exchange else self._say_waiting_at_s
-        )
+        waiting_s = self._exchange.wake_at_s if self._exchange else self._say_waiting_at_s
+        return min(self._board.wake_at_s, self._remind_at_s, waiting_s)
 
     def stop(self) -> None:
         """A step in hand is left to finish."""
@@ -79,6 +87,7 @@ class Host:
                 self.finished = True
             case Done(requests):
                 self._unanswered, self._say_waiting_at_s = requests, now_s + QUIET_WAIT_S
+                self._remind_at_s = now_s + REMIND_S
         if self._exchange and now_s >= self._exchange.closes_at_s:
             for name in self._exchange.awaited:
                 board.lose(name)
@@ -105,7 +114,7 @@ class Host:
             )
         ask: Ask
         if restarted or self._plan is None:
-            self._plan = run_plan(self._party, self._run, self._meter, self._on_round)
+            self._plan = run_plan(self._party, self._run, self._meter, self._enter)
             self._attempt, self._requests_made, ask = os.urandom(8), 0, next(self._plan)
         else:
             try:
@@ -116,6 +125,15 @@ class Host:
         return {
             name: pack(Numbered(self._attempt, self._requests_made, r)) for name, r in ask.requests.items()
         }
+
+    def _enter(self, record: RoundRecord) -> bool | None:
+        """Put a finished round in the ledger, with the answers by which the parties saved it."""
+        kept = read_checkpoint(self._party.folder.path)
+        assert kept
+        model = self._party.model_hash(kept.rounds[-1])
+        self._bookkeeper.enter(self._run, record.round, [model], self._receipts.values())
+        self._entered_at = self._requests_made
+        return self._on_round and self._on_round(record)
 
     def _open(self, now_s: float) -> None:
         """A party that was asked before gives its answer again, so a step may take several exchanges."""
@@ -149,16 +167,22 @@ class Host:
                 raise FedlingError(
                     f"{name!r} is a device, not a party. Start it with `fedling peer`."
                 ) from None
-        board.send(name, Invite(exchange.number, 0, b"", b"", 0, b""), [self._sealed[name]])
+        head = self._bookkeeper.head if self._requests_made <= self._entered_at + 1 else None
+        board.send(name, Invite(exchange.number, 0, b"", b"", 0, b"", head=head), [self._sealed[name]])
 
     def _tick(self, now_s: float) -> None:
         board, exchange = self._board, self._exchange
         board.tick(now_s)
-        for name in exchange.due_nudges(now_s) if exchange else ():
-            assert exchange
+        due = set()
+        if exchange:
+            for name in (due := set(exchange.due_nudges(now_s))):
+                exchange.nudged(name, now_s)
+        if now_s >= self._remind_at_s:
+            due |= self._unanswered.keys() & board.roster.members.keys()
+            self._remind_at_s = now_s + REMIND_S if self._unanswered else math.inf
+        for name in sorted(due):
             if not board.transfers.receiving(name):
-                board.send(name, Nudge(exchange.number))
-            exchange.nudged(name, now_s)
+                board.send(name, Nudge(exchange.number if exchange else 0))
 
     def _wanted(self, name: str, message: Message) -> int | None:
         exchange = self._exchange
@@ -183,6 +207,7 @@ class Host:
                 raise FedlingError(f"{name!r} cannot go on. {printable(reason)}")
             case Reply(exchange.number):
                 self._answers[name] = self._unsealed(heard, exchange.number)
+                self._receipts[name] = receipt_for(heard, board.epoch, exchange.number)
                 del self._unanswered[name]
                 board.transfers.stop_offering(name)
                 exchange.answer(name)

@@ -12,6 +12,7 @@ import numpy as np
 from ..coordinator import OnRound
 from ..edge_client import Device
 from ..edge_client.piece import Declined
+from ..experiment.ledger_file import keep_head
 from ..foundation import FedlingError, Refusal, pack, unpack
 from ..protocol import Identity
 from ..protocol.messages import Invite
@@ -59,6 +60,8 @@ class _Work:
 
     def answer(self, run: bytes, invite: Invite, parts: Sequence[bytes], *_: Any) -> bytes | Declined:
         context = seal_context(self._identity.broker.topics.down(self._identity.name), run, invite.exchange)
+        if invite.head:
+            keep_head(self._party.folder.path, invite.head)
         try:
             if invite.order:
                 raise FedlingError(f"It is a party to a {self._party.task.topology.kind} task, not a device.")

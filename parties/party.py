@@ -133,6 +133,10 @@ class Party:
         hashes = b"".join(self._hash(f"{purpose}\0{key}", 8) for key in keys)
         return (np.frombuffer(hashes, "<u8") >> np.uint64(11)) / 2.0**53
 
+    def model_hash(self, parts: Parts) -> bytes:
+        """Keyed, since the ledger's head goes to the others, and these weights follow the true labels."""
+        return self._hash(digest(*(part.weights for part in (parts.encoder, parts.head) if part)).hex(), 8)
+
     def _hash(self, text: str, size: int) -> bytes:
         return hashlib.blake2b(text.encode(), digest_size=size, key=self.secret).digest()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..experiment import RoundRecord, Summary
 from ..experiment.report import write_report
-from ..foundation import FedlingError, digest
+from ..foundation import FedlingError
 from ..models.keras_export import joined_files
 from ..models.standalone import standalone_tflite
 from .checkpoint import Checkpoint, Progress, read_checkpoint
@@ -84,7 +84,7 @@ def finish(party: Party, others: Sequence[Party] = ()) -> Summary:
         bytes=last.bytes,
         float32_payload_bytes=_float32_bytes(party, kept),
         elapsed_s=round(last.elapsed_s, 3),
-        model_hash=digest(*(part.weights for part in (last.encoder, last.head) if part)).hex(),
+        model_hash=party.model_hash(last).hex(),
         features=tuple(p.columns.features for p in modelled),
         classes=party.classes,
     )

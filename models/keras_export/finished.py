@@ -54,12 +54,12 @@ def finish(
         int8 = full_int8(plain, _standardized(calibration.take(rows).x, scaling))
     # Standardizing is added last and stays float: raw features of unlike sizes cannot share an int8 scale.
     int8 = standardizing(int8 or int8_weights(plain), scaling)
-    if any(s is not None for s in scaling):
-        model = _with_scaling(model, interface, scaling)
+    whole = _with_scaling(model, interface, scaling) if any(s is not None for s in scaling) else model
     with tempfile.TemporaryDirectory() as folder, keras_errors(f"Keras cannot save {model.name!r}"):
-        if model.optimizer and not model.optimizer.built:  # or Keras warns at every load
-            model.optimizer.build(model.trainable_variables)
-        model.save(path := Path(folder, "model.keras"))
+        for own in (model, whole):
+            if own.optimizer and not own.optimizer.built:  # or Keras warns at every load
+                own.optimizer.build(own.trainable_variables)
+        whole.save(path := Path(folder, "model.keras"))
         return {"model.keras": path.read_bytes(), "model.tflite": tflite, "model.int8.tflite": int8}
 
 
@@ -108,21 +108,22 @@ def _with_scaling(model: Any, interface: Interface, scaling: Scaling) -> Any:
             x = keras.layers.Rescaling((1 / deviation).tolist())(x)
         scaled.append(x)
     outputs = model(keras.tree.pack_sequence_as(interface.input_dtypes, scaled))
+    return compiled_like(model, keras.tree.pack_sequence_as(interface.input_dtypes, inputs), outputs)
+
+
+def compiled_like(model: Any, inputs: Any, outputs: Any) -> Any:
+    """A larger model whose `outputs` are those of `model`, with its losses and metrics."""
     names = getattr(model, "output_names", None)
     if names and not isinstance(outputs, dict):  # compile() may refer to the outputs by name
         named = [
             keras.layers.Identity(name=n)(y) for n, y in zip(names, keras.tree.flatten(outputs), strict=True)
         ]
         outputs = keras.tree.pack_sequence_as(outputs, named)
-    whole = keras.Model(keras.tree.pack_sequence_as(interface.input_dtypes, inputs), outputs)
-    compile_like(whole, model)
-    return whole
-
-
-def compile_like(whole: Any, model: Any) -> None:
+    whole = keras.Model(inputs, outputs)
     settings = model._compile_config.config
     optimizer = model.optimizer and type(model.optimizer).from_config(model.optimizer.get_config())
     whole.compile(**settings | {"optimizer": optimizer})
+    return whole
 
 
 def measure(model: Any, input_shapes: Shapes, tflite: bytes, examples: Examples) -> dict[str, float]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fedling.experiment import load_task
+from fedling.experiment.ledger_check import verify_ledger
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.parties import run_in_memory
 from fedling.foundation import FedlingError
@@ -52,6 +53,24 @@ def test_joint_predictions_need_every_party_and_are_the_joined_keras_models(vert
     np.testing.assert_allclose(
         TfliteModel(run / "head.tflite").predict(np.hstack(parts))[0][:, 1], scores, atol=5e-3
     )
+
+
+@pytest.mark.slow
+def test_own_encoders_and_a_head_with_a_named_output_are_joined(vertical, tmp_path):
+    (vertical.parent / "own.py").write_text(
+        "import keras\n"
+        "def head():\n"
+        "    x = keras.Input((12,))\n"
+        "    model = keras.Model(x, keras.layers.Dense(2, 'softmax', name='shop')(x))\n"
+        "    model.compile(loss={'shop': 'categorical_crossentropy'}, metrics={'shop': ['accuracy']})\n"
+        "    return model\n"
+    )
+    keras.Sequential([keras.Input((2,)), keras.layers.Dense(4)]).save(vertical.parent / "encoder.keras")
+    tables = {name: {"file": f"{name}.csv", "encoder": "encoder.keras"} for name in ("bank", "shop", "phone")}
+    task = load_task(vertical, model={"source": "own.py:head", "size": 1}, parties={"tables": tables})
+    simulate(task, tmp_path / "run")
+    joined = keras.saving.load_model(tmp_path / "run/model.keras")
+    assert joined.evaluate(np.hsplit(X[400:], 3), np.eye(2)[Y[400:]], verbose=0)[1] > 0.85
 
 
 def test_a_host_may_hold_labels_alone(vertical, tmp_path):
@@ -194,3 +213,16 @@ def test_an_id_is_no_formula_in_the_predictions(vertical, tmp_path):
 def test_a_task_that_parties_cannot_run_is_refused_when_it_is_loaded(vertical, changes, cause):
     with pytest.raises(FedlingError, match=cause):
         load_task(vertical, **changes)
+
+
+def test_the_host_keeps_a_ledger_whose_head_the_others_hold(tmp_path):
+    task = write_vertical(tmp_path / "task")
+    train(task, tmp_path / "run", on_round=lambda record: record.round == 2)
+    train(task, tmp_path / "run")
+    host, *others = sorted(
+        (party.folder.path for party in parties_of(task, tmp_path / "run")),
+        key=lambda path: not (path / "ledger.jsonl").exists(),
+    )
+    report = verify_ledger(host, others)
+    assert report.valid and (others[0] / "ledger-head").read_text().split()[-1] == report.head
+    assert [(one.name, one.signed) for one in report.credits] == [("phone", 4), ("shop", 4)]
