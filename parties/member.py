@@ -159,12 +159,12 @@ class _Attempt:
     def _align(self, rows: np.ndarray, request: Align) -> None:
         self._aligned, self._intersection = rows, None
         if request.training is None:
-            log.info("Predicting %s people with the host.", f"{len(rows):,}")
+            log.info("%r helps to predict %s people.", self._party.name, f"{len(rows):,}")
             return
         if self._kept or not 0 < request.training <= len(rows):
             raise Refusal("it is out of order")
         log.info(
-            "All parties hold %s of this table's %s people.", f"{len(rows):,}", f"{len(self._party.x):,}"
+            "%r shares %s of its %s people.", self._party.name, f"{len(rows):,}", f"{len(self._party.x):,}"
         )
         kept = self._party.begin(self._run, rows, request.training)
         if head := self._party.head:
