@@ -21,7 +21,7 @@ from ..privacy.letters import Witness
 from ..privacy.neighbours import LEAST_SUMMED, least_summed
 from ..privacy.release import Release
 from ..privacy.secure_sum import TooFew
-from ..privacy.wrapping import Unsound, fit_wrapped_normal
+from ..privacy.wrapping import Unsound, wrapped_share
 from ..protocol import Traffic
 from .calls import Audience, Call, Outcome
 from .hidden_sums import Gathering
@@ -162,11 +162,11 @@ class Guardian:
         return Gathering(call, order, scheme.shape(work, bundle), cohort, needed, pay), release
 
     def _grid(self, call: Call, devices: int, attempt: int, state: State) -> SharedGrid:
-        compression, size = self._task.compression, call.assets.bundle.trainable_size
+        compression = self._task.compression
         bits = BITS_A_WEIGHT / compression.coarseness if compression.preset == "auto" else 32
         seed = digest(f"{self._task.training.seed} {call.round} {attempt}".encode())
         clips = self._task.aggregation.rule != "mean" and call.collect.aggregator is self._aggregator
-        return SharedGrid.planned(state, size, devices, bits, seed, clips=clips)
+        return SharedGrid.planned(state, call.assets.bundle, devices, bits, seed, clips=clips)
 
     def _mean(self, call: Call, release: Release, state: State) -> PrivateMean:
         settings = self._settings
@@ -207,7 +207,7 @@ class Guardian:
         if self._silent_rounds == MAX_REFUSED_ATTEMPTS:
             raise FedlingError(f"No device answers. {commonest(gathering.refused)} Finished rounds are kept.")
         narrow, wide = (scheme.with_noise(total) if scheme.noise == "central" else total).signed()
-        wrapped = {"wrapped": fit_wrapped_normal(narrow, scheme.bits)[1]} if hidden else {}
+        wrapped = {"wrapped": wrapped_share(narrow, scheme.bits)} if hidden else {}
         divisor = (release and release.expected) or max(devices, 1)
         aggregate = scheme.aggregate(narrow, wide, divisor, bundle.size, call.round)
         return replace(aggregate, measurements=aggregate.measurements | wrapped)

@@ -101,10 +101,10 @@ class CompressionSettings(Table, frozen=True, kw_only=True):
         if self.preset != "auto" and given:
             raise ValueError(f'{given[0]} belongs to preset = "auto". Remove one of them')
 
-    def build(self) -> Compression:
+    def build(self, finer: float = 1.0) -> Compression:
         if self.preset != "auto":
             return PRESETS[self.preset]
-        return auto(self.coarseness, self.importance, self.dropout)
+        return auto(self.coarseness / finer, self.importance, self.dropout)
 
 
 class TopologySettings(Table, frozen=True, kw_only=True):
@@ -157,7 +157,9 @@ class Task(Table, frozen=True, kw_only=True):
         )
 
     def process(self, compression: Compression | None = None) -> LearningProcess:
-        return build_process(self, compression or self.compression.build())
+        # Beside the dense updates of a hidden sum, finer patches cost little.
+        finer = 3 if self.privacy.hides_updates and not self.privacy.epsilon else 1
+        return build_process(self, compression or self.compression.build(finer))
 
 
 # Every key that takes one of a few values. Anything else is refused when the task is loaded.

@@ -28,7 +28,7 @@ from .operators import (
     federated_value,
     federated_zip,
 )
-from .order import Order, layout_of
+from .order import Order
 from .own_work import client_work
 from .rules import RULES
 from .schedules import Schedule
@@ -43,6 +43,7 @@ from .work import (
     Keep,
     LocalResult,
     LocalSgd,
+    layout_of,
 )
 
 __all__ = [

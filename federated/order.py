@@ -36,11 +36,6 @@ class _Result(msgspec.Struct, array_like=True):
 NO_RESULT = msgspec.msgpack.encode(_Result(0, b""))
 
 
-def layout_of(bundle: Bundle) -> Layout:
-    shapes = tuple(tensor.shape for tensor in bundle.tensors if tensor.trainable)
-    return Layout(shapes, bundle.size - bundle.trainable_size)
-
-
 class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     work: AnyWork
     upload: Upload | None  # None under a guard and in its steps, whose invitations end with a letter

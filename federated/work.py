@@ -13,8 +13,13 @@ from ..models.bundle import Bundle
 from ..models.data import are_moments, feature_moments, moments_size
 from ..models.examples import Examples
 from ..models.trainer import Trainer
-from ..quantization import length
+from ..quantization import Layout, length
 from . import spread
+
+
+def layout_of(bundle: Bundle) -> Layout:
+    shapes = tuple(tensor.shape for tensor in bundle.tensors if tensor.trainable)
+    return Layout(shapes, bundle.size - bundle.trainable_size)
 
 
 @dataclass(frozen=True)

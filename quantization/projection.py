@@ -34,12 +34,12 @@ class Projection(msgspec.Struct, frozen=True, array_like=True):
         padded = np.zeros(padded_size(len(vector)), np.float32)
         np.multiply(vector, self._signs(len(vector)), out=padded[: len(vector)])
         turned = np.fft.fft(padded.view(np.complex64), norm="ortho")[: self.kept // 2]
-        return turned.astype(np.complex64).view(np.float32) * self._gain(len(vector))
+        return turned.astype(np.complex64).view(np.float32) * self.gain(len(vector))
 
     def restore(self, coordinates: np.ndarray, size: int) -> np.ndarray:
         """An unbiased estimate of the vector of `size` entries."""
         padded = np.zeros(padded_size(size), np.float32)
-        padded[: self.kept] = coordinates * self._gain(size)
+        padded[: self.kept] = coordinates * self.gain(size)
         turned = np.fft.ifft(padded.view(np.complex64), norm="ortho")
         return turned.astype(np.complex64).view(np.float32)[:size] * self._signs(size)
 
@@ -47,7 +47,7 @@ class Projection(msgspec.Struct, frozen=True, array_like=True):
         if self.kept > padded_size(size):
             raise Refusal("its rotation keeps more entries than the model has")
 
-    def _gain(self, size: int) -> np.float32:
+    def gain(self, size: int) -> np.float32:
         return np.float32(math.sqrt(padded_size(size) / self.kept))
 
     def _signs(self, size: int) -> np.ndarray:
