@@ -285,7 +285,9 @@ class Training:
             )
         )
         receipts = (receipt for outcome in trained for receipt in outcome.receipts.values())
-        self.suspicion.close_round(number, len(self.checkpoint.accepted_rounds.keys() | accepted))
+        self.suspicion.close_round(
+            number, len(self.checkpoint.accepted_rounds.keys() | accepted), self.settings.buffer or 0
+        )
         self.commit(
             round=number,
             head=self.bookkeeper.record(self.checkpoint, (state.model.digest for state in states), receipts),

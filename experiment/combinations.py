@@ -51,6 +51,7 @@ _USES: dict[str, Callable[["Task"], object]] = {
         (task.training.server_optimizer, task.training.server_schedule) != ("sgd", "constant")
         or task.training.server_learning_rate not in (None, 1)
         or task.training.warmup_rounds
+        or task.training.server_weight_decay
     ),
     "fine_tune_epochs": lambda task: task.training.fine_tune_epochs,
     "patience": lambda task: task.training.patience,

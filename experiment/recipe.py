@@ -35,6 +35,7 @@ def build_process(task: "Task", compression: Compression) -> LearningProcess:
         fed_avg(_client_work(training), server, _aggregator(task), compression),
         client_schedule=Schedule(training.schedule),
         server_schedule=Schedule(training.server_schedule, training.warmup_rounds),
+        weight_decay=training.server_weight_decay,
     )
     if ":" not in training.algorithm:
         return process

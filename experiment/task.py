@@ -63,6 +63,7 @@ class TrainingSettings(Table, frozen=True, kw_only=True):
     server_optimizer: str = "sgd"
     server_learning_rate: Rate | None = None
     server_momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    server_weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     evaluate_every: Whole | None = None
     deliver_every: Annotated[int, Meta(ge=0, le=10_000_000)] | None = None

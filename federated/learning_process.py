@@ -62,6 +62,7 @@ class LearningProcess:
     algorithm: Algorithm = one_round
     client_schedule: Schedule = Schedule()  # noqa: RUF009 (frozen)
     server_schedule: Schedule = Schedule()  # noqa: RUF009
+    weight_decay: float = 0.0  # decoupled, as in AdamW (Loshchilov and Hutter 2019)
 
     def initialize(self, weights: np.ndarray, setting: Setting) -> LearningState:
         memory, model = self.distributor.first(weights, setting.space)
@@ -88,6 +89,9 @@ class LearningProcess:
         update, state_update = np.split(aggregate.update.astype(np.float32), [setting.space.layout.size])
         with np.errstate(over="ignore", invalid="ignore"):
             finalizer, change = self.finalizer.step(state.finalizer, update)
+            if self.weight_decay:
+                shrinking = np.float32(self.weight_decay * self.finalizer.learning_rate)
+                change = change - shrinking * state.weights[: len(change)]
             change = change * np.float32(self.server_schedule.factor(pace.round, pace.rounds))
             weights = state.weights + np.append(change, state_update)
         if not np.abs(weights).max() < 1e15:
