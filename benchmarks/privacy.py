@@ -164,7 +164,7 @@ def uplink(tasks: Path, out: Path) -> None:
 
 
 def keyboard(tasks: Path, out: Path) -> None:
-    for task, devices, rounds in (("keyboard", 20, 300), ("shakespeare", 20, 150), ("shakespeare", 100, 150)):
+    for task, devices, rounds in (("keyboard", 20, 300), ("shakespeare", 20, 150), ("shakespeare", 100, 100)):
         training = {
             "devices_per_round": devices,
             "rounds": rounds,

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import math
-import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, cast
 
 import msgspec
@@ -12,7 +11,7 @@ import numpy as np
 
 from ..experiment.assets import Assets
 from ..experiment.preparation import Prepared
-from ..experiment.run_folder import Checkpoint, RoundRecord, RunFolder
+from ..experiment.run_folder import RoundRecord, RunFolder
 from ..federated import (
     Accumulator,
     Aggregate,
@@ -24,13 +23,11 @@ from ..federated import (
     Keep,
     LearningProcess,
     Order,
-    Setting,
     WeightedMean,
     federated_aggregate,
     federated_broadcast,
     federated_map,
     federated_value,
-    layout_of,
 )
 from ..federated.clustering import ByDevice, DataSketch, HardwareClass
 from ..federated.private_mean import Scores
@@ -43,9 +40,10 @@ from ..protocol import Identity
 from ..protocol.badge import Badges
 from ..protocol.messages import Card
 from ..quantization import Model, Pace
+from .beginning import first_checkpoint, setting_for
 from .bookkeeper import Bookkeeper
 from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
-from .clusters import with_devices
+from .clusters import each_cluster, with_devices
 from .guardian import Guardian
 from .suspicion import Suspicion
 
@@ -86,11 +84,11 @@ class Training:
         self._outcomes: list[tuple[ClientWork, Outcome]] = []  # since the last round
 
         stored = folder.resume(fingerprint) if folder else None
-        self.checkpoint = stored or self._first_checkpoint(fingerprint)
+        self.checkpoint = stored or first_checkpoint(prepared, process, fingerprint)
         self.assets = Assets(self.checkpoint.assets)
         if stored:
             self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
-        self._setting = self._setting_for(self.assets)
+        self._setting = setting_for(self.assets, self._pace)
         self._is_private = self.task.privacy.hides_participants
         self._guardian = (
             Guardian(self.task, process.aggregator, folder, self.checkpoint.round)
@@ -241,7 +239,10 @@ class Training:
 
     async def _place_devices(self) -> None:
         """All sketches are of the first model, so that a late device's can be set beside the others."""
-        by_hardware, first = self.settings.clusters == "hardware", self._first_checkpoint({}).state.model
+        by_hardware, first = (
+            self.settings.clusters == "hardware",
+            first_checkpoint(self._prepared, self._process, {}).state.model,
+        )
         work = HardwareClass() if by_hardware else DataSketch(self.settings.learning_rate)
         with contextlib.suppress(NobodyAnswered):
             while True:
@@ -258,7 +259,9 @@ class Training:
     async def _train_one_round(self) -> None:
         states, measured, number = list(self.checkpoint.states), [], self.checkpoint.round + 1
         while not measured:
-            for cluster, whom in enumerate(self._clusters(Audience.DRAW, self.settings.devices_per_round)):
+            for cluster, whom in enumerate(
+                each_cluster(self.checkpoint, Audience.DRAW, self.settings.devices_per_round)
+            ):
                 self._whom = whom
                 with contextlib.suppress(NobodyAnswered):
                     states[cluster], measurements = await self._process.next(states[cluster], self._setting)
@@ -342,7 +345,9 @@ class Training:
     async def _sum(self, work: ClientWork, audience: Audience, size: int = MAX_SURVEY) -> np.ndarray:
         """Over all clusters, each with its own model."""
         total = np.zeros(work.sums_size(self.assets.bundle))
-        for state, whom in zip(self.checkpoint.states, self._clusters(audience, size), strict=True):
+        for state, whom in zip(
+            self.checkpoint.states, each_cluster(self.checkpoint, audience, size), strict=True
+        ):
             with contextlib.suppress(NobodyAnswered):
                 total += (await self._ask(work, state.model, whom, WeightedMean())).sums
         return total
@@ -351,21 +356,6 @@ class Training:
         self._whom = whom
         results = federated_map(work, federated_broadcast(federated_value(model)))
         return (await federated_aggregate(results, aggregator)).value
-
-    def _clusters(self, audience: Audience, size: int) -> Iterator[Whom]:
-        """Each gets its share of `size`. A device not yet placed is handed the largest one's model."""
-        cluster_of = self.checkpoint.cluster_of
-        if not cluster_of:
-            yield Whom(audience, size)
-            return
-        unplaced = 0 if audience.is_delivery else None
-        for cluster, members in enumerate(
-            np.bincount(list(cluster_of.values()), minlength=len(self.checkpoint.states))
-        ):
-            share = max(1, math.ceil(round(size * members / len(cluster_of), 6)))
-            yield Whom(
-                audience, share, lambda name, cluster=cluster: cluster_of.get(name, unplaced) == cluster
-            )
 
     def _spending(self) -> dict[str, Any]:
         source = self._outcomes[-1][1].spent if self._outcomes else self.checkpoint
@@ -379,22 +369,6 @@ class Training:
     def _pace(self) -> Pace:
         adaptive = self._process.finalizer.adaptive
         return Pace(self.checkpoint.round + 1, self.settings.rounds, self._participation, adaptive)
-
-    def _setting_for(self, assets: Assets) -> Setting:
-        tensors = assets.bundle.tensors
-        nonnegative = np.repeat(
-            [tensor.nonnegative for tensor in tensors], [tensor.size for tensor in tensors]
-        )
-        return Setting(assets.space, np.flatnonzero(nonnegative), self._pace)
-
-    def _first_checkpoint(self, fingerprint: dict[str, str]) -> Checkpoint:
-        export = self._prepared.export
-        origin, weights = self._process.distributor.origin(
-            export.weights, layout_of(export.bundle), export.fresh, self.settings.seed
-        )
-        assets = Assets.of(export.bundle.to_bytes(), origin, self._prepared.reading)
-        state = self._process.initialize(weights, self._setting_for(assets))
-        return Checkpoint(run=os.urandom(8), fingerprint=fingerprint, assets=assets.blobs, states=[state])
 
 
 def _plain(measurements: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Projection(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def keeping(cls, about: float, size: int, seed: bytes) -> "Projection":
-        return cls(seed, min(max(2 * int(about / 2), 2), padded_size(size)))
+        return cls(seed, padded_size(size) if about >= size else max(2 * int(about / 2), 2))
 
     def apply(self, vector: np.ndarray) -> np.ndarray:
         """Of the same length as `vector`, on average."""
