@@ -110,7 +110,7 @@ class KeyboardSession:
                 self._start(KeyboardDevice(who, self.text, practice.folder / "device"))
 
     def view(self) -> View:
-        device, practice = self._device, self._practice
+        device, practice, file = self._device, self._practice, self.text.file
         return View(
             self._task is not None,
             practice
@@ -122,7 +122,7 @@ class KeyboardSession:
             not device or device.willing,
             device and device.diary,
             len(self.text.messages),
-            str(self.text.file),
+            str("~" / file.relative_to(Path.home()) if file.is_relative_to(Path.home()) else file),
         )
 
     def close(self) -> None:

@@ -10,8 +10,8 @@ from .words import is_word, split
 
 # How many of the user's own uses weigh as much as what the fleet, or a shorter context, says. They are for
 # no context, one token and two, and were chosen on text that was held out of the training data.
-PRIORS = (2000.0, 60.0, 15.0)
-MOST_OWN_SHARE = 0.1  # of the chances, for the user's words regardless of context
+PRIORS = (2000.0, 15.0, 20.0)
+MOST_OWN_SHARE = 0.2  # of the chances, for the user's words regardless of context
 
 
 class Habits:
@@ -54,7 +54,8 @@ class Habits:
         blended[: len(chances)] += (1 - share) * chances
         for length in (1, 2):
             if seen := self._after.get(tuple(context[-length:])):
-                total = PRIORS[length] + seen.total()
-                blended *= PRIORS[length] / total
+                # The more different words have followed, the less they say (Witten and Bell 1991).
+                total = (prior := PRIORS[length] * len(seen)) + seen.total()
+                blended *= prior / total
                 blended[list(seen)] += np.fromiter(seen.values(), float) / total
         return blended
