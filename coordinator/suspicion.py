@@ -15,8 +15,6 @@ from ..quantization import Layout, Model
 
 log = logging.getLogger(__name__)
 
-IGNORED_FROM = 0.7  # of evidence that a device climbs the loss
-
 
 class Suspicion:
     def __init__(self, settings: AggregationSettings, run: Path | None, round: int) -> None:
@@ -69,12 +67,13 @@ class Suspicion:
         self._measures = {}
 
     def _choose_ignored(self, suspects: dict[str, Suspect]) -> None:
-        """They are still drawn and judged, so one that was taken for a climber by mistake clears itself."""
-        if self._ignores:
-            climbing = (
-                name for name, one in suspects.items() if one.evidence.get("contrary", 0) >= IGNORED_FROM
-            )
-            self._ignored = {name for name in climbing if not suspects[name].trusted}
+        """They are still drawn and judged, so one that was ignored by mistake clears itself."""
+        self._ignored = {
+            name
+            for name, one in suspects.items()
+            if not one.trusted
+            and any(one.evidence.get(sign, 0) >= least for sign, least in self._ignores.items())
+        }
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Suspect]]:

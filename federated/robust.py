@@ -70,22 +70,32 @@ class _Holding:
         most = OUTRIGHT_LENGTH * statistics.median_high(lengths.values()) or np.inf
         names = sorted(name for name in self._held if lengths[name] <= most)
         held = [self._held[name] for name in names]
-        before = state.get("typical", (0.0, 0.0))
+        before = state.get("typical", (0.0, 0.0, 0.0))
         updates, typical = _bounded([one.update for one in held], layout.size, before[0])
         states = [None if one.state_update is None else Delta.dense(one.state_update) for one in held]
         state_updates, typical_state = _bounded(states, layout.state_size, before[1])
         verdict = self._rule.judge(Cohort(names, updates, state_updates, layout, state.get("memory", {})))
 
+        # Of the whole cohort, since liars may be most of the few that a rule keeps. And no multiple of it,
+        # so that to claim more examples gains nothing.
+        most_weight = _typical([one.weight for one in self._held.values()], before[2])
         inner = self._rule.inner.zero(state.get("inner", {}), layout)
         for row in np.flatnonzero(verdict.trust):
             bounded = replace(held[row], update=Delta.dense(updates[row]), state_update=state_updates[row])
-            inner.accumulate(names[row], replace(bounded, weight=bounded.weight * float(verdict.trust[row])))
+            inner.accumulate(
+                names[row],
+                replace(bounded, weight=min(bounded.weight, most_weight) * float(verdict.trust[row])),
+            )
         aggregate = inner.report()
         left_out = len(self._held) - int(np.count_nonzero(verdict.trust))
         return replace(
             aggregate,
             update=aggregate.update if verdict.update is None else verdict.update.astype(np.float32),
-            state={"inner": aggregate.state, "typical": (typical, typical_state), "memory": verdict.memory},
+            state={
+                "inner": aggregate.state,
+                "typical": (typical, typical_state, most_weight),
+                "memory": verdict.memory,
+            },
             measurements=aggregate.measurements | {"left_out": left_out},
         )
 
@@ -93,15 +103,18 @@ class _Holding:
 def _bounded(deltas: list[Delta | None], size: int, typical_before: float) -> tuple[np.ndarray, float]:
     """The deltas as rows, none of them much longer than the typical one; and that one's length."""
     lengths = [length(delta.values) if delta else 0.0 for delta in deltas]
-    typical = statistics.median_low(lengths)
-    if typical_before:
-        # It may fall no faster either: a cohort that sent next to nothing would stall the rounds after it.
-        typical = min(max(typical, typical_before / MAX_GROWTH), typical_before * MAX_GROWTH)
+    typical = _typical(lengths, typical_before)
     rows, most = np.zeros((len(deltas), size), np.float32), MAX_LENGTH * typical
     for row, delta, own in zip(rows, deltas, lengths, strict=True):
         if delta:
             row[delta.indices] = (delta.scaled(most / own) if own > most else delta).values
     return rows, typical
+
+
+def _typical(values: list[float], before: float) -> float:
+    """It also falls slowly, or a cohort that sent next to nothing would stall the rounds after it."""
+    now = statistics.median_low(values)
+    return min(max(now, before / MAX_GROWTH), before * MAX_GROWTH) if before else now
 
 
 def liars_among(count: int, share: float) -> int:

@@ -20,6 +20,7 @@ GROUP = 128  # a larger cohort is compared in groups as it arrives, so that memo
 LEAST_GROUP = 5
 REMEMBERED = 2000  # devices, the most recently seen
 USUAL_SPREAD = 0.07  # of a cosine among honest devices
+CLEAR_ANSWER = 0.04  # of the typical device to the model's move; with less, none can be called stale
 FORGETTING = 0.15  # the share of a device's remembered past that each update replaces
 
 
@@ -43,6 +44,7 @@ SIGNS = {
     "uphill": Sign("its updates climb the loss instead of descending it", 0.015, 0.1),
     # A device with new data can look uphill too, but then the model follows it.
     "contrary": Sign("its updates climb the loss, against the fleet's", 0.015, 0.1),
+    "stale": Sign("its updates do not answer to the model that it is sent", 0.0, 0.06, ceiling=0.75),
     "undoing": Sign("its updates undo what the model has learned", 0.04, 0.1, ceiling=0.75),
     "alike": Sign("its updates are oddly like another device's", 0.3, 0.2, ceiling=0.75),
     "boastful": Sign("it claims far more examples than the others", math.log(100), math.log(3), ceiling=0.75),
@@ -61,6 +63,15 @@ class Glance:
     direction: np.ndarray
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """Cosines that set an update beside its device's earlier ones, and the model's move since those."""
+
+    with_model: float  # of the change in its direction, and the move
+    resisted: float  # of its usual direction, and the move reversed
+    sameness: float  # of its direction and its usual one
+
+
 class Examiner:
     """Remembers each device's usual direction, and where the model stood meanwhile."""
 
@@ -75,20 +86,34 @@ class Examiner:
             place = sketch_of(weights)
             self._start = place if self._start is None else self._start
             learned = unit(place - self._start)
-            climbs = {name: self._climb(name, glance.direction, place) for name, glance in group.items()}
-            by_sign["uphill"] = _beyond_cohort({name: both[0] for name, both in climbs.items() if both})
-            by_sign["contrary"] = _beyond_cohort({name: min(both) for name, both in climbs.items() if both})
+            turns = {n: turn for n, g in group.items() if (turn := self._turn(n, g.direction, place))}
+            by_sign["uphill"] = _beyond_cohort({name: turn.with_model for name, turn in turns.items()})
+            by_sign["contrary"] = _beyond_cohort({n: min(t.with_model, t.resisted) for n, t in turns.items()})
+            by_sign["stale"] = _unmoved(turns)
             by_sign["undoing"] = _beyond_cohort({n: -float(g.direction @ learned) for n, g in group.items()})
         return {name: {sign: of[name] for sign, of in by_sign.items() if name in of} for name in group}
 
-    def _climb(self, name: str, direction: np.ndarray, place: np.ndarray) -> tuple[float, ...]:
-        """How far the device has turned the way that the model moved, and the model has moved against it."""
+    def _turn(self, name: str, direction: np.ndarray, place: np.ndarray) -> _Turn | None:
         usual, usual_place, count = self._pasts.pop(name, (direction, place, 0))
         turn, move, share = direction - usual, place - usual_place, max(FORGETTING, 1 / (count + 1))
         self._pasts[name] = (usual + share * turn, usual_place + share * move, count + 1)
         if len(self._pasts) > REMEMBERED:
             del self._pasts[next(iter(self._pasts))]
-        return (float(unit(turn) @ unit(move)), -float(unit(usual) @ unit(move))) if count else ()
+        move, usual = unit(move), unit(usual)
+        return (
+            _Turn(float(unit(turn) @ move), -float(usual @ move), float(usual @ direction)) if count else None
+        )
+
+
+def _unmoved(turns: dict[str, _Turn]) -> dict[str, float]:
+    """By how much a device both answers the model's move less than most, and repeats itself more."""
+    if len(turns) < LEAST_GROUP:
+        return {}
+    answer, sameness = np.median(
+        [(turn.with_model, turn.sameness) for turn in turns.values()], axis=0
+    ).tolist()
+    most = math.inf if answer < -CLEAR_ANSWER else 0.0
+    return {n: min(t.with_model - 0.6 * answer, t.sameness - sameness - 0.02, most) for n, t in turns.items()}
 
 
 def _beyond_cohort(cosines: dict[str, float]) -> dict[str, float]:
@@ -125,19 +150,21 @@ class Screening:
     def __init__(
         self, inner: Accumulator, size: int, examine: Callable[[dict[str, Glance]], None], ignored: Set[str]
     ) -> None:
-        self._ignored = ignored
+        self._ignored, self._is_empty = ignored, True
+        self._spare: tuple[str, Contribution] | None = None  # an ignored one, in case no other comes
         self._inner, self._size, self._examine, self.streams = inner, size, examine, inner.streams
         self._glances: list[tuple[str, Glance]] = []
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
-        update, state_update = contribution.update, contribution.state_update
-        if update is None or state_update is None:
-            self._inner.accumulate(name, contribution)
-            return
-        counted = contribution
         if name in self._ignored:
-            counted = replace(contribution, weight=1, update=update.scaled(0), state_update=0 * state_update)
-        self._inner.accumulate(name, counted)
+            self._spare = min(
+                self._spare or (name, contribution), (name, contribution), key=lambda one: one[0]
+            )
+        else:
+            self._inner.accumulate(name, contribution)
+            self._is_empty = False
+        if (update := contribution.update) is None:
+            return
         dense = update.values if isinstance(update.indices, slice) else update.to_dense(self._size)
         rows, examples = max(float(contribution.sums[1]), 1), max(contribution.weight, 1)
         self._glances.append((name, Glance(length(dense), rows, examples, unit(sketch_of(dense)))))
@@ -149,9 +176,16 @@ class Screening:
 
     def merge(self, partial: State) -> None:
         self._inner.merge(partial)
+        self._is_empty = False
 
     def report(self) -> Aggregate:
         self._judge(len(self._glances))
+        if self._is_empty and self._spare:
+            name, one = self._spare
+            assert one.update and one.state_update is not None
+            self._inner.accumulate(
+                name, replace(one, update=one.update.scaled(0), state_update=0 * one.state_update)
+            )
         return self._inner.report()
 
     def _judge(self, count: int) -> None:

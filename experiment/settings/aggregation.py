@@ -35,9 +35,11 @@ class AggregationSettings(Table, frozen=True, kw_only=True):
         return self.is_robust if self.drop is None else self.drop
 
     @property
-    def ignores(self) -> bool:
-        """Whether, short of dropping anyone, it leaves out the updates of devices that climb the loss."""
-        return self.rule == "clipped_mean" and self.drop is None
+    def ignores(self) -> dict[str, float]:
+        """By sign, the evidence from which a device's updates are left out, though it is not dropped."""
+        if self.drops:
+            return {"contrary": 0.7, "stale": 0.5}
+        return {"contrary": 0.7} if self.rule == "clipped_mean" and self.drop is None else {}
 
     def around(self, mean: Aggregator) -> Aggregator:
         """The rule, if it is a built-in one."""
