@@ -1,21 +1,12 @@
 """Where a run starts: its assets and its first state."""
 
 import os
-from collections.abc import Callable
-
-import numpy as np
 
 from ..experiment.assets import Assets
 from ..experiment.preparation import Prepared
 from ..experiment.run_folder import Checkpoint
-from ..federated import LearningProcess, Setting, layout_of
+from ..federated import LearningProcess, layout_of
 from ..quantization import Pace
-
-
-def setting_for(assets: Assets, pace: Callable[[], Pace]) -> Setting:
-    tensors = assets.bundle.tensors
-    nonnegative = np.repeat([tensor.nonnegative for tensor in tensors], [tensor.size for tensor in tensors])
-    return Setting(assets.space, np.flatnonzero(nonnegative), pace)
 
 
 def first_checkpoint(prepared: Prepared, process: LearningProcess, fingerprint: dict[str, str]) -> Checkpoint:
@@ -24,5 +15,5 @@ def first_checkpoint(prepared: Prepared, process: LearningProcess, fingerprint: 
         export.weights, layout_of(export.bundle), export.fresh, training.seed
     )
     assets = Assets.of(export.bundle.to_bytes(), origin, prepared.reading)
-    state = process.initialize(weights, setting_for(assets, lambda: Pace(1, training.rounds, 1.0)))
+    state = process.initialize(weights, assets.setting(lambda: Pace(1, training.rounds, 1.0)))
     return Checkpoint(run=os.urandom(8), fingerprint=fingerprint, assets=assets.blobs, states=[state])

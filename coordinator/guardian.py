@@ -1,6 +1,5 @@
 """Every call of a private run: drawing its cohort, paying for it, checking its sum, and trying again."""
 
-import itertools
 import logging
 import os
 from collections.abc import Callable, Collection, Generator
@@ -10,7 +9,7 @@ import msgspec
 
 from ..experiment.run_folder import PrivacySpent, RoundRecord, RunFolder
 from ..experiment.task import Task
-from ..federated import Aggregate, Aggregator, Order, WeightedMean
+from ..federated import Aggregate, Aggregator, WeightedMean
 from ..federated.aggregation import State
 from ..federated.guard import Cover, Guard
 from ..federated.private_mean import FIRST_CLIP, PrivateMean
@@ -100,7 +99,9 @@ class Guardian:
         if collect.aggregator is not self._aggregator and not isinstance(collect.aggregator, WeightedMean):
             raise FedlingError("Under [privacy] no aggregator sees single results. Use the process's own.")
         whom = replace(call.whom, least=self._least, must=self.witness and self._settings.key_holder)
-        for attempt in itertools.count(1):
+        attempt = 0
+        while True:
+            attempt += 1
             census = yield replace(call, whom=whom, is_census=True)
             if len(census.online) < self._least:
                 return Guarded(census)
@@ -115,7 +116,7 @@ class Guardian:
                     return Guarded(Outcome((gathering.last or census).spent))
                 is_unsound = isinstance(failure, Unsound)
                 refusals += is_unsound or not all(map(is_absence, gathering.refused.values()))
-                if refusals == MAX_REFUSED_ATTEMPTS or attempt == MAX_FAILED_ATTEMPTS:
+                if refusals == MAX_REFUSED_ATTEMPTS or attempt >= MAX_FAILED_ATTEMPTS:
                     raise FedlingError(f"{why} Finished rounds are kept.") from None
                 log.warning("%s Trying again.", why)
                 state = {} if is_unsound and not self._accountant else state
@@ -132,7 +133,6 @@ class Guardian:
             )
             asked = (release and release.expected) or len(gathering.cohort)
             return Guarded(outcome, aggregate, asked / len(census.online))
-        raise AssertionError
 
     def _gathering(
         self, call: Call, online: Collection[str], attempt: int, state: State
@@ -151,9 +151,7 @@ class Guardian:
             cohort, scheme, pay = release.names, self._mean(call, release, state), self._payment(release)
         cover: Cover = "masked" if settings.secure_aggregation else "encrypted"
         cover = cover if self.witness and settings.hides_updates else "clear"
-        order = Order(
-            work, None, training.seed, None, call.collect.packed_given(), Guard(scheme, cover, os.urandom(16))
-        )
+        order = call.collect.order(training.seed, None, Guard(scheme, cover, os.urandom(16)))
         needed = self._least
         if settings.hides_sample:  # what comes of a secret sample must not depend on its size
             needed = 0

@@ -48,7 +48,7 @@ class Gathering:
         for turn in secure.turns():
             if turn.step == "reveal":
                 self.before_release(secure.summed)
-            step = Step(turn.step, _STEP_BYTES + self.shape.packed_bytes * (turn.step == "mask"))  # pyright: ignore[reportArgumentType]
+            step = Step(turn.step, _STEP_BYTES + self.shape.packed_bytes * (turn.step == "mask"))
             outcome = yield from self._ask(turn.names, Order(step, None, 0), turn.take, turn.letter)
             self.summed = outcome if turn.step == "mask" else self.summed
         return secure.total()

@@ -40,7 +40,7 @@ from ..protocol import Identity
 from ..protocol.badge import Badges
 from ..protocol.messages import Card
 from ..quantization import Model, Pace
-from .beginning import first_checkpoint, setting_for
+from .beginning import first_checkpoint
 from .bookkeeper import Bookkeeper
 from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
 from .clusters import each_cluster, with_devices
@@ -88,7 +88,7 @@ class Training:
         self.assets = Assets(self.checkpoint.assets)
         if stored:
             self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
-        self._setting = setting_for(self.assets, self._pace)
+        self._setting = self.assets.setting(self._pace)
         self._is_private = self.task.privacy.hides_participants
         self._guardian = (
             Guardian(self.task, process.aggregator, folder, self.checkpoint.round)
@@ -112,7 +112,7 @@ class Training:
         """Both halves of a call's aggregator, for one attempt at it."""
         if call.script:
             return call.script.order, cast(Accumulator, call.script)
-        collect, layout, grid = call.collect, self.assets.space.layout, call.collect.model.grid
+        collect, layout = call.collect, self.assets.space.layout
         accumulator = collect.aggregator.zero(collect.state, layout)
         if collect.work.makes_update:
             self._participation, accumulator = (
@@ -120,10 +120,7 @@ class Training:
                 self.suspicion.screening(accumulator, layout, collect.model),
             )
         upload = collect.aggregator.upload(collect.state, layout, self._pace())
-        order = Order(
-            collect.work, upload, self.settings.seed, grid and grid.sub_model, collect.packed_given()
-        )  # pyright: ignore[reportArgumentType]
-        return order, accumulator
+        return collect.order(self.settings.seed, upload), accumulator
 
     def needs_pilot(self, accumulator: Accumulator, devices: int) -> bool:
         """Whether a few devices should go first, so that the aggregator need not hold every update."""
@@ -165,7 +162,7 @@ class Training:
                 self._participation = guarded.participation
         else:
             outcome = yield call
-            aggregate = outcome.accumulator and outcome.accumulator.report()
+            aggregate = outcome.accumulator.report() if outcome.accumulator else None
         self._outcomes.append((collect.work, outcome))
         return aggregate
 

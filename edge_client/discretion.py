@@ -53,8 +53,9 @@ class Discretion:
         def lanes(least_summed: int) -> Lanes:
             self._debit(guard)
             own, scheme = shape.unpack(packed), guard.scheme
-            is_shared = isinstance(scheme, PrivateMean) and scheme.noise == "shared"
-            return scheme.with_noise(own, least_summed) if is_shared else own
+            if isinstance(scheme, PrivateMean) and scheme.noise == "shared":
+                return scheme.with_noise(own, least_summed)
+            return own
 
         least = self._floor.min_summed if self._floor.secure_aggregation else LEAST_SUMMED
         self._summand = Summand(self._badges, terms, lanes, least)

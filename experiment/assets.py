@@ -2,19 +2,21 @@
 
 import threading
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import msgspec
+import numpy as np
 
-from ..federated import layout_of
+from ..federated import Setting, layout_of
 from ..federated.personalization import Personal
 from ..foundation import Refusal, digest, unpack
 from ..models.bundle import Bundle
 from ..models.data import Scaling, Schema
 from ..models.examples import Examples
 from ..models.trainer import Trainer
-from ..quantization import Space, decode_origin
+from ..quantization import Pace, Space, decode_origin
 
 ROOMY_BYTES = 256 * 1024 * 1024
 MAX_READING_BYTES = 32 * 1024 * 1024
@@ -79,6 +81,14 @@ class Assets:
     def space(self) -> Space:
         layout = layout_of(self.bundle)
         return Space(layout, decode_origin(self.blobs[1], layout))
+
+    def setting(self, pace: Callable[[], Pace]) -> Setting:
+        return Setting(self.space, self._nonnegative, pace)
+
+    @cached_property
+    def _nonnegative(self) -> np.ndarray:
+        tensors = self.bundle.tensors
+        return np.flatnonzero(np.repeat([one.nonnegative for one in tensors], [one.size for one in tensors]))
 
     @cached_property
     def reading(self) -> Reading:

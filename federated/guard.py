@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from ..models.bundle import Bundle
 from ..privacy.letters import bound
+from ..privacy.summand import StepName
 from .private_mean import PrivateMean
 from .shared_grid import SharedGrid
 from .work import ClientWork
@@ -26,7 +27,7 @@ class Guard(msgspec.Struct, frozen=True, array_like=True):
 class Step(ClientWork, frozen=True, tag="step"):
     """A step of a hidden sum. It needs no data: a letter comes with it, and a letter answers."""
 
-    name: Literal["deal", "mask", "confirm", "reveal", "lock", "unlock"]
+    name: Literal[StepName, "lock", "unlock"]
     most_bytes: int  # of the answer
 
     @property

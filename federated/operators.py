@@ -7,13 +7,16 @@ resumes it. No event loop is involved.
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 import numpy as np
 
 from ..foundation import FedlingError
 from ..quantization import Model
 from .aggregation import Aggregate, Aggregator, State, WeightedMean
+from .guard import Guard
+from .order import AnyWork, Order
+from .upload import Upload
 from .work import ClientWork
 
 T = TypeVar("T")
@@ -58,8 +61,9 @@ class Collect:
     state: State
     given: tuple[np.ndarray, ...] = ()
 
-    def packed_given(self) -> tuple[bytes, ...]:
-        return tuple(values.astype("<f4").tobytes() for values in self.given)
+    def order(self, seed: int, upload: Upload | None, guard: Guard | None = None) -> Order:
+        given, grid = tuple(values.astype("<f4").tobytes() for values in self.given), self.model.grid
+        return Order(cast(AnyWork, self.work), upload, seed, grid.sub_model if grid else None, given, guard)
 
     def __await__(self) -> Generator["Collect", Aggregate, Aggregate]:
         return (yield self)

@@ -72,9 +72,8 @@ class Accountant:
 
     def draw(self, online: Collection[str], size: int, rounds_left: int, least: int = 1) -> Release:
         """The next round's cohort, of about `size` devices."""
-        plan = self._books.plan
+        plan, size = self._books.plan, min(size, len(online))
         if plan is None or not 1 / _DRIFT <= len(online) / plan[0] <= _DRIFT:
-            size = min(size, len(online))
             planner = self._plan_for_fleet if self._amplified else self._plan_for_each
             plan = self._books.plan = len(online), size / len(online), planner(online, size, rounds_left)
         _, rate, multiplier = plan
@@ -82,11 +81,11 @@ class Accountant:
             if not self._affords(self._loss_of(rate, multiplier), self._reserve):
                 raise BudgetSpent
             return Release(poisson_sample(sorted(online), rate), multiplier, rate, rate * len(online))
-        able = self._able(online, multiplier**-2 + self._reserve, least)
+        able = self._able(online, multiplier**-2 + self._reserve, max(least, size // 2))
         secrets.SystemRandom().shuffle(able)
         able.sort(key=lambda name: (self._invited[name], self._books.spent.get(name, 0)))
         self._invited.update(able[:size])
-        return Release(sorted(able[:size]), multiplier)
+        return Release(sorted(able[:size]), multiplier, expected=size)
 
     def survey(self, online: Collection[str], most: int, least: int = 1) -> Release:
         """The evaluation that training left room for."""

@@ -33,7 +33,9 @@ def noise(deviation: float, count: int) -> np.ndarray:
 
 def poisson_sample(names: Sequence[str], rate: float) -> list[str]:
     """Each name with probability `rate`, whatever becomes of the others."""
-    return [names[index] for index in np.flatnonzero(_draws(len(names)) >> np.uint64(11) < rate * 2.0**53)]
+    return [
+        names[int(index)] for index in np.flatnonzero(_draws(len(names)) >> np.uint64(11) < rate * 2.0**53)
+    ]
 
 
 def gaussian_delta(epsilon: float, spent: float) -> float:

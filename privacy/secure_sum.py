@@ -11,7 +11,7 @@ from . import masks, shamir
 from .lanes import Lanes, LaneShape
 from .letters import Dealt, Offer, Roster, Witness, bound, read, write
 from .neighbours import Graph, least_summed
-from .summand import survivors_claim
+from .summand import StepName, survivors_claim
 
 _TAG_BYTES = 16
 
@@ -24,7 +24,7 @@ class TooFew(Exception):
 class Turn:
     """One step: whom to ask, what to tell each, and what takes each answer or refuses it."""
 
-    step: str
+    step: StepName
     names: Collection[str]
     letter: Callable[[str], bytes]
     take: Callable[[str, bytes], None]

@@ -4,6 +4,7 @@ It lives in memory alone and takes each step once. So a device that restarts has
 """
 
 from collections.abc import Callable
+from typing import Literal, get_args
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -15,7 +16,8 @@ from .lanes import Lanes
 from .letters import Dealt, Offer, Packets, Roster, Signatures, Survivors, Witness, bound, read, write
 from .neighbours import LEAST_SUMMED, Graph, least_summed
 
-STEPS = ("deal", "mask", "confirm", "reveal")
+StepName = Literal["deal", "mask", "confirm", "reveal"]
+STEPS = get_args(StepName)
 
 
 class Summand:

@@ -98,8 +98,8 @@ def test_a_spent_budget_stays_spent_across_a_restart(tmp_path, amplified):
 def test_a_device_that_dropped_out_pays_nothing():
     books = Accountant(2, 1e-5, amplified=False, surveys=False)
     release = books.draw(FLEET[:10], 10, 1)
-    books.debit(release, FLEET[:6])
-    assert books.draw(FLEET[:10], 10, 1).names == FLEET[6:10]
+    books.debit(release, FLEET[:4])
+    assert books.draw(FLEET[:10], 10, 1).names == FLEET[4:10]
 
 
 @pytest.mark.parametrize("hidden", [True, False])
