@@ -48,6 +48,7 @@ def _metrics_text(metrics: Mapping[str, float | None]) -> str:
 def progress(task: Task) -> Iterator[OnRound]:
     """A live bar in a terminal. Elsewhere, a line for each evaluated round."""
     rounds = task.training.rounds
+    who = {"central": "devices", "gossip": "peers"}.get(task.topology.kind, "parties")
     columns = (
         SpinnerColumn(),
         BarColumn(16),
@@ -69,7 +70,7 @@ def progress(task: Task) -> Iterator[OnRound]:
                 description=text if record.round < rounds else "writing the model",
             )
             if record.metrics and not console.is_terminal:
-                devices = f"{record.updates} of {record.invited} devices  " if record.invited else ""
+                devices = f"{record.updates} of {record.invited} {who}  " if record.invited else ""
                 print(f"round {record.round}/{rounds}  {devices}{text}", flush=True)
 
         yield on_round

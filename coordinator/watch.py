@@ -35,7 +35,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.staying = False
-        self.trouble = (0, "")  # a round, and why it was last tried again
+        self.trouble: tuple[int, str] = (0, "")  # a round, and why it was last tried again
         self._seen: dict[str, _Seen] = {}
         self._by_topic: dict[str, _Seen] = {}
         self._revoked: Iterable[str] = ()

@@ -9,6 +9,7 @@ const drawn = {}; // what the charts and the table were last drawn from
 
 const total = (bytes) => bytes.up + bytes.down;
 const stateOf = (status) => pill(status.state ?? "not begun");
+const amongParties = (status) => "shared_people" in (status.summary?.measurements ?? {});
 const row = (tag, cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
 
 function drawComparison() {
@@ -39,7 +40,7 @@ function drawFigures(status) {
   fill($("#figures"), ...[
     ...metricNames([{ status }]).slice(0, 3).map((name) => tile(name, figure(status.metrics[name]))),
     tile("rounds", count(status.round) + planned, status.elapsed_s ? `${duration(status.elapsed_s)} on its clock` : ""),
-    devices != null && tile("devices", count(devices), aboutDevices),
+    devices != null && tile(amongParties(status) ? "parties" : "devices", count(devices), aboutDevices),
     status.updates != null && tile("updates", count(status.updates), status.refused ? `${count(status.refused)} refused or missing` : ""),
     tile("traffic", byteSize(total(bytes)), `${byteSize(bytes.up)} of it up`),
     saving > 1 && tile("fewer bytes", `${figure(saving, 3)}×`, "than bare float32"),
@@ -106,7 +107,7 @@ function draw() {
   fill($("#meters"), ...[status.progress && roundMeter(status), status.privacy && privacyMeter(status.privacy)].filter(Boolean));
   drawFinal(status);
   $("#devices").hidden = !devices.length;
-  $("#no-devices").hidden = devices.length > 0;
+  $("#no-devices").hidden = devices.length > 0 || amongParties(status);
   fill($("#no-devices"), status.private ? "This run is private, so it names no device." : "No device is listed.");
   if (isStale("devices", [devices])) showDevices(devices);
   const dark = matchMedia("(prefers-color-scheme: dark)").matches;
