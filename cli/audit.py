@@ -34,7 +34,8 @@ _LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
     "defences",
     multiple=True,
     metavar="NAME",
-    help="Only these, of float32, compressed, secure_sum, central, central_released, shared and local.",
+    help="Only these, of float32, compressed, exact_sum, secure_sum, central, central_released, "
+    "shared and local.",
 )
 @click.option("--epsilon", type=float, help="For the defences with noise.  [default: the task's, or 8]")
 @click.option("--rounds", type=click.IntRange(min=1), help="In place of the task's.")

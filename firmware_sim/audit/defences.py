@@ -61,14 +61,17 @@ def defences_for(task: Task) -> dict[str, Defence]:
     return DEFENCES if is_usual else DEFENCES | {"own": _as_written(task)}
 
 
-_CENTRAL = {"noise": "central"}
+_CENTRAL, _MASKED = {"noise": "central"}, {"secure_aggregation": True}
 FLOAT32 = Defence("float32", "float32", "each device's exact update", compressed=False)
 DEFENCES = {
     defence.name: defence
     for defence in (
         FLOAT32,
         Defence("compressed", "auto compression", "each device's decoded update"),
-        Defence("secure_sum", "secure sum", "the cohort's sum", {"secure_aggregation": True}, sees_sum=True),
+        Defence(
+            "exact_sum", "secure sum, 32 bits", "the cohort's sum", _MASKED, compressed=False, sees_sum=True
+        ),
+        Defence("secure_sum", "secure sum", "the cohort's sum, compressed", _MASKED, sees_sum=True),
         Defence("central", "central noise, coordinator", "each device's update, before any noise", _CENTRAL),
         Defence(
             "central_released",

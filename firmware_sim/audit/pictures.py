@@ -33,7 +33,8 @@ def picture(shown: Mapping[str, Any], schema: Schema) -> Picture | None:
         return None
     if isinstance(first, Guessed):
         caption = (
-            "Some of what one device typed, with the guessed words marked. ? is a word that the model lacks."
+            "Some of what one device typed, with the guessed words marked. The attack does not find their "
+            "order. ? is a word that the model lacks."
         )
         return Picture(caption, texts={title: _lines(one, schema) for title, one in shown.items()})
     what = "Each class's mean row" if first.labels else "The first rows of one device"

@@ -8,8 +8,10 @@ from ...experiment.pages import render
 from ...foundation import write_atomically, write_json
 from .findings import Audit, Finding, Score
 from .pictures import Picture
+from .typed_words import ANYONES, ITS_BASELINE
 
 FORMAT = 1
+_NOTABLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,14 @@ def notes(audit: Audit) -> list[str]:
             "The control is float32 on other rows than those that are scored. "
             "An attack that fails proves nothing about better ones."
         )
+    for finding in audit.findings:
+        for defence in audit.defences:
+            more = finding.scores[defence.name].more if defence.name in finding.scores else {}
+            if more.get(ANYONES, 0) > more.get(ITS_BASELINE, 0) + _NOTABLE:
+                lines.append(
+                    f"{heading(finding)}: {defence.title} hides who typed what, but gives away "
+                    f"{more[ANYONES]:.0%} of the cohort's words, where a guess gets {more[ITS_BASELINE]:.0%}."
+                )
     lines += [
         f"{one.title} does not suit this task: {one.unsuited.rstrip('.')}."
         for one in audit.findings

@@ -11,6 +11,7 @@ from .findings import Score, Unsuited
 from .subject import Subject
 from .view import View
 
+ANYONES, ITS_BASELINE = "anyone's", "its baseline"
 _PROBE_ROWS = 64
 _PROBE_STEP = 0.01  # of the weights' length
 _PRIOR_WEIGHTS = (0, 0.25, 0.5, 1, 2, 4, 8)
@@ -51,7 +52,7 @@ def recover_words(subject: Subject, views: list[View]) -> tuple[Score, Guessed]:
             shown.append(Guessed(rows.x[0], rankings[found.argmax()][: len(_typed(rows))]))
         if view.is_sum:
             found = _shares_found(rankings, concatenate([*view.victims.values(), *view.others]))
-            more = {"anyone's": float(found.max()), "its baseline": float(found[0])}
+            more = {ANYONES: float(found.max()), ITS_BASELINE: float(found[0])}
     value, baseline = np.mean(shares, axis=0).tolist()
     return Score(value, baseline, more=more), shown[0]
 

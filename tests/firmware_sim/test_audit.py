@@ -95,6 +95,7 @@ def test_each_observer_sees_what_its_defence_lets_through(subject):
     def likeness(view):
         return cosine(view.update, view.rotation.sent_part(true_step(subject, view)))
 
+    assert likeness(seen(subject, DEFENCES["exact_sum"]).total) > 0.999
     assert likeness(masked.total) > 0.6 and likeness(central.singles[0]) > 0.95
     assert max(map(likeness, (central.total, shared.total, local.singles[0]))) < 0.15
 
@@ -226,12 +227,16 @@ def test_pictures_are_told_from_windows_and_tables():
 def test_the_demo_keyboards_updates_give_away_its_words(tmp_path):
     task = write_demo_task("keyboard", tmp_path / "task")
     trials = ["gradient_inversion", "typed_words"]
-    found = audit(task, tmp_path, trials=trials, defences=["float32", "compressed", "local"], rows=[8])
+    found = audit(
+        task, tmp_path, trials=trials, defences=["float32", "compressed", "exact_sum", "local"], rows=[8]
+    )
     words = scores(found, "typed_words")
     assert min(words["float32"].value, words["compressed"].value) > 0.9 > 2 * words["float32"].baseline
     assert max(words["local"].leak, words["control"].leak) < 0.1
+    assert words["exact_sum"].value < 0.6 and words["exact_sum"].more["anyone's"] > 0.9
+    assert "hides who typed what" in (tmp_path / "audit.html").read_text()
     assert "whole numbers" in found.findings[0].unsuited
-    assert "<mark>" in (tmp_path / "audit.html").read_text()
+    assert "</mark>" in (tmp_path / "audit.html").read_text()
 
 
 @pytest.mark.slow
