@@ -4,6 +4,7 @@ import pytest
 from fedling.federated import RULES, Contribution, WeightedMean
 from fedling.federated.bounded_moments import BoundedMoments
 from fedling.federated.rules import ROBUST_RULES
+from fedling.federated.screening import Screening
 from fedling.federated.sketch import sketch_of, unit
 from fedling.foundation import pack, unpack_arrays
 from fedling.models.data import feature_moments, scaling_from
@@ -117,3 +118,17 @@ def test_feature_scaling_is_exact_among_honest_devices_and_survives_a_liar(size,
     mean, deviation = scaling([*devices, (np.full((9, 3), size), claimed)])
     assert (abs(mean - pooled.mean(0)) < 1.5 * pooled.std(0)).all()
     assert (abs(np.log2(deviation / pooled.std(0))) < 1.1).all()
+
+
+def test_to_claim_more_examples_gains_nothing_even_where_a_rule_keeps_mostly_liars():
+    updates = honest(9, noise=0.5) + honest(11, 1)
+    plain, inflated = (aggregate("multi_krum", updates, weights=[n] * 9 + [50] * 11) for n in (50, 10**9))
+    assert plain.update.tobytes() == inflated.update.tobytes()
+
+
+@pytest.mark.parametrize("rule", ["clipped_mean", "median"])
+def test_a_cohort_of_ignored_devices_leaves_the_model_still(rule):
+    screening = Screening(RULES[rule](WeightedMean()).zero({}, LAYOUT), LAYOUT.size, list, {"a", "b"})
+    for name in "ab":
+        screening.accumulate(name, Contribution(5, np.ones(2), Delta.dense(np.float32(TRUTH)), np.ones(2)))
+    assert not screening.report().update.any()
