@@ -8,6 +8,7 @@ The task is one that make_tasks.py writes. Results are kept in OUT, so a stopped
 import argparse
 import contextlib
 import json
+import math
 import shutil
 import socket
 import statistics
@@ -27,6 +28,7 @@ from fedling.firmware_sim.crew import Crew
 from fedling.firmware_sim.gossip import Mesh
 from fedling.firmware_sim.simulation import direct_fleet
 from fedling.firmware_sim.virtual_network import VirtualNetwork
+from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
 
 ROUNDS = 60
@@ -34,7 +36,11 @@ LOSSES = {"gossip": {"lost_peers": 0.2, "brokers": 2, "lost_brokers": 1}}
 FEW = {
     "training": {"local_steps": 20, "schedule": "cosine"}
 }  # five uneven peers are noisy at a constant rate
-ATTACK = {"simulation": {"attack": "sign_flip", "attackers": 0.1}, "gossip": {"neighbours": 8}}
+ATTACKS = {
+    "sign_flip": {"attack": "sign_flip"},
+    "noise": {"attack": "noise"},
+    "loud noise": {"attack": "noise", "attack_strength": 100},
+}
 # Peers, how they run, and changes to the task.
 CASES = {
     "central 200": (200, "central", {}),
@@ -46,7 +52,13 @@ CASES = {
     "real 5": (5, "real", FEW),
     "real 5, losses": (5, "real with losses", FEW),
     **{
-        f"attacked 20, {rule}": (20, "virtual", ATTACK | {"aggregation": {"rule": rule}})
+        f"{label} 20, {rule}": (
+            20,
+            "virtual",
+            {"simulation": attack | {"attackers": 0.1}, "gossip": {"neighbours": 8}}
+            | {"aggregation": {"rule": rule}},
+        )
+        for label, attack in ATTACKS.items()
         for rule in ("mean", "clipped_mean", "multi_krum")
     },
 }
@@ -82,7 +94,11 @@ def central(task: Task) -> dict:
 def virtual(task: Task, out: Path) -> dict:
     sources = device_sources(task.data, task.training.seed)
     mesh = Mesh(Plan(prepare(task), len(sources)), sources, RunFolder(out), {})
-    mesh.run_in_memory(VirtualNetwork())
+    try:
+        mesh.run_in_memory(VirtualNetwork())
+    except FedlingError as error:
+        print(error)
+        return dict.fromkeys(("accuracy", "worst", "model", "ledger", "membership"), math.nan)
     mesh.close()
     measured = RunFolder(out).history()[-1].measurements
     return {"accuracy": measured["peers_mean_accuracy"], "worst": measured["peers_worst_accuracy"]} | {
@@ -155,7 +171,7 @@ def main() -> None:
                     )
                 kept.write_text(json.dumps(result | {"cpu_s": time.process_time() - began_s}))
             results.append(json.loads(kept.read_text()))
-        means = {key: round(statistics.mean(result[key] for result in results), 4) for key in results[0]}
+        means = {key: round(statistics.fmean(result[key] for result in results), 4) for key in results[0]}
         print(case, means, [round(result["accuracy"], 4) for result in results], flush=True)
 
 

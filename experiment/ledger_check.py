@@ -297,8 +297,10 @@ def _head_at(place: str | os.PathLike[str], own: _Chain) -> Head:
     text, path = str(place), path / HEAD_FILE if path.is_dir() else path
     if path.is_file():
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(200).removeprefix("fedling head 1 ")
-    if found := re.fullmatch(rf"([0-9]{{1,14}}):([0-9a-fA-F]{{{2 * HEAD_BYTES}}})", text.strip()):
+            text = file.read(200)
+    if found := re.fullmatch(
+        rf"(?:fedling head 1 )?([0-9]{{1,14}}):([0-9a-fA-F]{{{2 * HEAD_BYTES}}})", text.strip()
+    ):
         return int(found[1]), bytes.fromhex(found[2])
     raise FedlingError(
         f"{place} gives no head. Name a device's state folder, its {HEAD_FILE} file, a peer's run folder, "

@@ -59,14 +59,12 @@ class Plan:
         self.assets = replace(
             Assets.of(export.bundle.to_bytes(), origin, prepared.reading), roomy=peers_here > 1
         )
-        variances = [np.full(tensor.size, tensor.nonnegative) for tensor in export.bundle.tensors]
-        self._nonnegative = np.flatnonzero(np.concatenate(variances))
         self.first = self.process.initialize(weights, self.setting(1))
         self.models = weakref.WeakValueDictionary[bytes, Model]()  # decoded ones, by digest
         self.checked = functools.lru_cache(32 * peers_here)(self._checked)
 
     def setting(self, round: int) -> Setting:
-        return Setting(self.assets.space, self._nonnegative, lambda: Pace(round, self.rounds, 1.0))
+        return self.assets.setting(lambda: Pace(round, self.rounds, 1.0))
 
     def scaling(self, state: LearningState) -> Scaling | None:
         if "moments" in state.own:
