@@ -73,7 +73,7 @@ function layout(chart) {
   const limit = { type: "line", xref: "paper", x0: 0, x1: 1, y0: chart.limit, y1: chart.limit };
   return {
     uirevision: "kept", // a zoom outlives new data
-    margin: { l: 10, r: 10, t: 6, b: 10 },
+    margin: { l: 54, r: 18, t: 6, b: 46 },
     font: { family: "system-ui, sans-serif", color: colour("--faint") },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",

@@ -9,6 +9,7 @@ const drawn = {}; // what the charts and the table were last drawn from
 
 const total = (bytes) => bytes.up + bytes.down;
 const stateOf = (status) => pill(status.state ?? "not begun");
+const rounded = (_, value) => (typeof value === "number" && !Number.isInteger(value) ? Number(figure(value)) : value);
 const amongParties = (status) => "shared_people" in (status.summary?.measurements ?? {});
 const row = (tag, cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
 
@@ -81,7 +82,7 @@ function drawFinal({ summary }) {
   fill($("#final table"), row("th", ["metric", "model", ...(hasInt8 ? ["as int8"] : [])]), ...rows);
   const notes = [
     spread && `Over ${counted(spread.devices, "device")}, each on its own data, ${spread.metric} is ${figure(spread.mean)} ± ${figure(spread.deviation, 2)}, and ${figure(spread.worst_tenth)} for the worst tenth.`,
-    ...Object.entries(summary.measurements).map(([name, value]) => `${name}: ${typeof value === "number" ? figure(value) : JSON.stringify(value).replace(/(?<=^.{200}).+/, " …")}`),
+    ...Object.entries(summary.measurements).map(([name, value]) => `${name}: ${typeof value === "number" ? figure(value) : JSON.stringify(value, rounded).replace(/(?<=^.{200}).+/, " …")}`),
     `${counted(summary.parameters, "parameter")}. Model hash ${summary.model_hash}.`,
   ];
   fill($("#final .note"), ...notes.filter(Boolean).map((note) => el("p", {}, note)));
