@@ -54,13 +54,13 @@ def final_metrics(task: Path, **tables: Any) -> dict[str, Any]:
 
 
 def bits_a_parameter(task: Path, size: int, **tables: Any) -> dict[str, float]:
-    """Whole MQTT packets, in the second and third of 150 rounds."""
+    """Whole MQTT packets, in the fifth and sixth of 150 rounds."""
     rounds = {"devices_per_round": size, "rounds": 150, "deliver_every": 0}
     spent = []
 
     def note(_record: Any) -> bool:
         spent.append((coordinator.spent().bytes, training.checkpoint.updates))
-        if len(spent) == 3:
+        if len(spent) == 6:
             raise Measured
         return False
 
@@ -69,7 +69,7 @@ def bits_a_parameter(task: Path, size: int, **tables: Any) -> dict[str, float]:
     coordinator, devices = enrolled_fleet(training)
     with contextlib.suppress(Measured):
         run_in_memory(coordinator, devices)
-    (before, first), _, (after, last) = spent
+    (before, first), _, (after, last) = spent[-3:]
     per_bit = 8 / (last - first) / training.assets.bundle.parameters
     return {
         "up": round((after.up - before.up) * per_bit, 2),
@@ -82,13 +82,9 @@ class TimedWork(LocalWork):
 
     cpu_s = 0.0
 
-    def act_as(self, identity: Identity) -> None:
-        self.identity = identity
-        super().act_as(identity)
-
     def answer(self, run: bytes, invite: Any, *more: Any) -> Any:
         if Order.from_bytes(invite.order).guard:
-            self.act_as(self.identity)
+            self._discretion._badges._key_of.cache_clear()
             self.cpu_s = 0.0
         began_s = time.thread_time()
         answer = super().answer(run, invite, *more)

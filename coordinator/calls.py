@@ -40,6 +40,7 @@ class Script:
     order: Order
     take: Callable[[str, bytes], None]  # an answer, which it may refuse
     letter: Callable[[str], bytes]  # for each device
+    needed: int  # answers, however few `wait_for` asks
     streams = False
 
     def accumulate(self, name: str, contribution: Contribution) -> None:

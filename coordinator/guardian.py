@@ -1,6 +1,7 @@
 """Every call of a private run: drawing its cohort, paying for it, checking its sum, and trying again."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from ..experiment.task import Task
 from ..federated import Aggregate, Aggregator, WeightedMean
 from ..federated.aggregation import State
 from ..federated.guard import Cover, Guard
-from ..federated.private_mean import FIRST_CLIP, PrivateMean
+from ..federated.private_mean import FIRST_CLIP, PrivateMean, noise_of_sum
 from ..federated.shared_grid import SharedGrid
 from ..foundation import FedlingError, digest
 from ..privacy import Lanes
@@ -22,6 +23,7 @@ from ..privacy.release import Release
 from ..privacy.secure_sum import TooFew
 from ..privacy.wrapping import Unsound, wrapped_share
 from ..protocol import Traffic
+from ..quantization import length
 from .calls import Audience, Call, Outcome
 from .hidden_sums import Gathering
 from .quorum import MAX_FAILED_ATTEMPTS, MAX_REFUSED_ATTEMPTS, commonest, is_absence, share_of
@@ -30,6 +32,7 @@ from .roster import draw
 log = logging.getLogger(__name__)
 
 BITS_A_WEIGHT = 4.0
+_LEAST_SCALE = 0.02  # for a model that starts from zeros
 BOOKS_FILE = "privacy"
 
 
@@ -83,25 +86,24 @@ class Guardian:
 
     def published(self, record: RoundRecord) -> RoundRecord:
         """With the budget, without names and, where the sample is secret, without a measure of its size."""
-        changes: dict[str, object] = {"privacy": self.spent()}
-        if self._settings.hides_participants:
-            changes["refused"] = {}
+        replaced, spent = msgspec.structs.replace, self.spent()
         if self._settings.hides_sample:
-            up, down, first = (
-                int(_coarse(n)) for n in (record.bytes.up, record.bytes.down, record.first_download_bytes)
+            spent = replaced(spent, devices=None, epsilon_if_seen=None)
+            record = replaced(
+                record, invited=0, updates=0, bytes=Traffic(), first_download_bytes=0, elapsed_s=0.0
             )
-            changes |= {"invited": 0, "updates": 0, "bytes": Traffic(up, down), "first_download_bytes": first}
-            changes["elapsed_s"] = _coarse(record.elapsed_s)
-        return msgspec.structs.replace(record, **changes)
+        return replaced(
+            record, privacy=spent, refused={} if self._settings.hides_participants else record.refused
+        )
 
     def conduct(self, call: Call) -> Generator[Call, Outcome, Guarded]:
         collect, state, refusals = call.collect, call.collect.state, 0
         if collect.aggregator is not self._aggregator and not isinstance(collect.aggregator, WeightedMean):
             raise FedlingError("Under [privacy] no aggregator sees single results. Use the process's own.")
-        whom = replace(call.whom, least=self._least, must=self.witness and self._settings.key_holder)
         attempt = 0
         while True:
             attempt += 1
+            whom = replace(call.whom, least=self._least, must=self.witness and self._settings.key_holder)
             census = yield replace(call, whom=whom, is_census=True)
             if len(census.online) < self._least:
                 return Guarded(census)
@@ -115,8 +117,13 @@ class Guardian:
                     log.warning("%s", why)
                     return Guarded(Outcome((gathering.last or census).spent))
                 is_unsound = isinstance(failure, Unsound)
-                refusals += is_unsound or not all(map(is_absence, gathering.refused.values()))
-                if refusals == MAX_REFUSED_ATTEMPTS or attempt >= MAX_FAILED_ATTEMPTS:
+                if not is_unsound and self._least < failure.cohort <= call.whom.size:
+                    self._least = failure.cohort  # for which it now waits
+                elif self._accountant and gathering.is_refused:  # trying again might cost budget
+                    refusals = MAX_REFUSED_ATTEMPTS
+                else:
+                    refusals += is_unsound or not all(map(is_absence, gathering.refused.values()))
+                if refusals >= MAX_REFUSED_ATTEMPTS or attempt >= MAX_FAILED_ATTEMPTS:
                     raise FedlingError(f"{why} Finished rounds are kept.") from None
                 log.warning("%s Trying again.", why)
                 state = {} if is_unsound and not self._accountant else state
@@ -145,13 +152,16 @@ class Guardian:
             scheme = self._grid(call, len(cohort), attempt, state) if work.makes_update else SharedGrid()
         else:
             if work.makes_update:
-                release = books.draw(online, size, training.rounds - call.round + 1, self._least)
+                release = books.draw(online, size, call.round, training.rounds, self._least)
             else:
                 release = books.survey(online, size, self._least)
             cohort, scheme, pay = release.names, self._mean(call, release, state), self._payment(release)
         cover: Cover = "masked" if settings.secure_aggregation else "encrypted"
         cover = cover if self.witness and settings.hides_updates else "clear"
-        order = call.collect.order(training.seed, None, Guard(scheme, cover, os.urandom(16)))
+        # Sums that repeat the same work would give away a device that is in only one of them.
+        is_pilot = isinstance(scheme, SharedGrid) and work.makes_update and not scheme.step
+        seed = training.seed + 2**31 * (attempt if is_pilot or attempt > 2 - bool(call.collect.state) else 0)
+        order = call.collect.order(seed, None, Guard(scheme, cover, os.urandom(16)))
         needed = self._least
         if settings.hides_sample:  # what comes of a secret sample must not depend on its size
             needed = 0
@@ -170,13 +180,20 @@ class Guardian:
         settings = self._settings
         if not call.collect.work.makes_update:
             return PrivateMean(settings.noise_added, release.multiplier)
+        devices = round(release.expected or len(release.names))
+        # Noise lengthens the updates that the clip follows, and would then feed on itself. So that of all
+        # rounds together is held to the size of the first weights.
+        noisy = noise_of_sum(settings.noise_added, release.multiplier, devices) / max(devices, 1)
+        ceiling = _scale(call, state) / (noisy * math.sqrt(self._task.training.rounds))
+        clip = settings.clip or min(state.get("clip", FIRST_CLIP), ceiling)
+        size = call.assets.bundle.size
         return PrivateMean.planned(
             settings.noise_added,
             release.multiplier,
-            settings.clip or state.get("clip", FIRST_CLIP),
-            settings.clip is None,
-            call.assets.bundle.size,
-            round(release.expected or len(release.names)),
+            clip,
+            not settings.clip,
+            size,
+            devices,
             settings.hides_updates,
         )
 
@@ -202,13 +219,16 @@ class Guardian:
         if isinstance(scheme, SharedGrid):
             return scheme.aggregate(call.collect.work, total, devices, len(gathering.cohort), bundle, state)
         self._silent_rounds = self._silent_rounds + 1 if gathering.refused and not devices else 0
+        if self._silent_rounds:
+            log.warning("Round %d is noise alone. %s", call.round, commonest(gathering.refused))
         if self._silent_rounds == MAX_REFUSED_ATTEMPTS:
             raise FedlingError(f"No device answers. {commonest(gathering.refused)} Finished rounds are kept.")
         narrow, wide = (scheme.with_noise(total) if scheme.noise == "central" else total).signed()
         wrapped = {"wrapped": wrapped_share(narrow, scheme.bits)} if hidden else {}
         divisor = (release and release.expected) or max(devices, 1)
         aggregate = scheme.aggregate(narrow, wide, divisor, bundle.size, call.round)
-        return replace(aggregate, measurements=aggregate.measurements | wrapped)
+        after = aggregate.state | {"scale": _scale(call, state)}
+        return replace(aggregate, state=after, measurements=aggregate.measurements | wrapped)
 
     def _total(self, gathering: Gathering, guard: Guard) -> Generator[Call, Outcome, Lanes]:
         scheme, holder = guard.scheme, self._settings.key_holder
@@ -227,9 +247,11 @@ class Guardian:
         return total
 
 
+def _scale(call: Call, state: State) -> float:
+    """Of a typical weight when the run began."""
+    weights = call.collect.model.weights
+    return state.get("scale") or max(length(weights) / math.sqrt(len(weights)), _LEAST_SCALE)
+
+
 def _nothing(_names: Collection[str]) -> None:
     pass
-
-
-def _coarse(value: float) -> float:
-    return float(f"{value:.2g}")

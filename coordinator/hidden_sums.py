@@ -9,8 +9,10 @@ from ..federated.guard import Step, terms_of
 from ..privacy import Lanes, LaneShape
 from ..privacy.encrypted_sum import MAX_CIPHERTEXT_BYTES, MAX_KEY_BYTES, EncryptedSum
 from ..privacy.letters import Offer, Witness, read, write
+from ..privacy.neighbours import LEAST_SUMMED
 from ..privacy.secure_sum import SecureSum, TooFew
 from .calls import Audience, Call, Outcome, Script, Whom
+from .quorum import is_absence
 
 T = TypeVar("T")
 _STEP_BYTES = 32 * 1024  # the shares for a whole group fit
@@ -30,6 +32,13 @@ class Gathering:
     last: Outcome | None = None
     summed: Outcome | None = None  # of the exchange that brought the lanes
 
+    @property
+    def is_refused(self) -> bool:
+        """All who were asked said no, and for reasons that will not pass."""
+        return len(self.refused) == len(self.cohort) >= LEAST_SUMMED and not any(
+            map(is_absence, self.refused.values())
+        )
+
     def clear(self, check: Callable[[Lanes], None], bits: int) -> Generator[Call, Outcome, Lanes]:
         """Each device's lanes are read, and added in lanes of `bits`."""
         total = replace(self.shape, bits=bits).zeros()
@@ -45,6 +54,10 @@ class Gathering:
     def masked(self, witness: Witness) -> Generator[Call, Outcome, Lanes]:
         secure = SecureSum(witness, self._terms(), self.shape)
         yield from self._work(secure.take_offer)
+        try:
+            secure.admit(self.needed)
+        finally:
+            self.refused |= secure.unwilling
         for turn in secure.turns():
             if turn.step == "reveal":
                 self.before_release(secure.summed)
@@ -83,10 +96,9 @@ class Gathering:
         self, take: Callable[[str, bytes], None], letter: bytes = b""
     ) -> Generator[Call, Outcome, Outcome]:
         outcome = yield from self._ask(self.cohort, self.order, take, lambda _: letter)
-        if len(outcome.accepted) < self.needed:
-            raise TooFew(
-                f"it needs {self.needed} of its {len(self.cohort)} devices and got {len(outcome.accepted)}"
-            )
+        if len(outcome.accepted) < self.needed or self.is_refused:
+            needed, got = max(self.needed, 1), len(outcome.accepted)
+            raise TooFew(f"it needs {needed} of its {len(self.cohort)} devices and got {got}")
         return outcome
 
     def _ask(
@@ -97,7 +109,7 @@ class Gathering:
         letter: Callable[[str], bytes],
     ) -> Generator[Call, Outcome, Outcome]:
         whom = Whom(Audience.NAMED, len(names), frozenset(names).__contains__)
-        self.last = yield replace(self.call, whom=whom, script=Script(order, take, letter))
+        self.last = yield replace(self.call, whom=whom, script=Script(order, take, letter, self.needed))
         self.refused |= self.last.refused
         return self.last
 

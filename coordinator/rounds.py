@@ -255,7 +255,8 @@ class Coordinator:
         self._is_pilot = self._training.needs_pilot(accumulator, len(cohort)) and not self._piloted
         if self._is_pilot:
             cohort = draw(cohort, PILOT_DEVICES, self._settings.seed, self._failed_attempts)
-        enough = share_of(self._settings.wait_for, len(cohort)) if order.is_training else None
+        least = call.script.needed if call.script else 0
+        enough = max(share_of(self._settings.wait_for, len(cohort)), least) if order.is_training else None
         self._call, self._attempt = None, self._new_attempt(call, cohort, order, accumulator, now_s, enough)
         by_workers = order.work.makes_update and accumulator.streams
         self._attempt.begin(self._training.task.workers_rule if by_workers else None, now_s)

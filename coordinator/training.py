@@ -192,6 +192,10 @@ class Training:
             try:
                 await self._train_one_round()
             except BudgetSpent:
+                if not self.checkpoint.updates:
+                    raise FedlingError(
+                        "This folder's privacy budget is spent, and its model has learned nothing."
+                    ) from None
                 log.info("Stopping after round %d: the privacy budget is spent.", self.checkpoint.round)
                 break
             is_free = self._prepared.test is not None or not self._is_private
@@ -304,32 +308,38 @@ class Training:
     async def _evaluate(self) -> None:
         """Measure the model that devices really hold: on the test file, or else on the devices."""
         trainer, test, checkpoint = self.assets.trainer, self._prepared.test, self.checkpoint
+        more = {}
         if test is not None:
             metrics = trainer.metrics(
                 trainer.evaluate(checkpoint.state.model.weights, self.assets.reading.scaled(test))
             )
         elif self._is_private:
-            metrics = await self._noisy_metrics()
+            metrics, more = await self._noisy_metrics()
         else:
             size = MAX_SURVEY if checkpoint.round >= self.settings.rounds else self.settings.devices_per_round
             metrics = trainer.metrics(await self._sum(Evaluate(), Audience.DRAW, size))
         record = self.last_record or RoundRecord(
             round=checkpoint.round, **self._spending()
         )  # the history was deleted
-        self._note(msgspec.structs.replace(record, metrics=metrics))
+        self._note(msgspec.structs.replace(record, metrics=metrics, measurements=record.measurements | more))
         self._losses.append(self.last_record and self.last_record.metrics.get("loss"))
 
-    async def _noisy_metrics(self) -> dict[str, float]:
-        """The mean over devices, each counting once; for errors, the geometric mean."""
+    async def _noisy_metrics(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """The mean over devices, each counting once; for errors, the geometric mean. Then their ranges."""
         try:
             scores = await self._ask(
                 Scores(), self.checkpoint.state.model, Whom(Audience.DRAW), WeightedMean()
             )
         except BudgetSpent:
-            return {}
+            return {}, {}
         self.commit()
-        names = self.assets.bundle.metric_names
-        return {name: from_unit(name, place) for name, place in zip(names, scores.sums.tolist(), strict=True)}
+        places = dict(zip(self.assets.bundle.metric_names, scores.sums.tolist(), strict=True))
+        margin = 1.96 * scores.measurements["deviation"]
+        ranges = {
+            name: [float(f"{from_unit(name, at + side):.3g}") for side in (-margin, margin)]
+            for name, at in places.items()
+        }
+        return {name: from_unit(name, at) for name, at in places.items()}, {"95% ranges of the noise": ranges}
 
     async def _measure_spread(self) -> None:
         """Where devices would have to download the model for this, only a round's worth do."""

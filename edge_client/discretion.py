@@ -31,6 +31,10 @@ class Discretion:
         self._summand: Summand | None = None
         self._holder: KeyHolder | None = None
 
+    @property
+    def has_budget(self) -> bool:
+        return self._floor.epsilon is not None
+
     def permit(self, order: Order) -> None:
         """Before any data is read."""
         guard = order.guard

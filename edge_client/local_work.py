@@ -7,15 +7,17 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ..experiment.assets import Assets
 from ..experiment.ledger_file import keep_head
 from ..federated import Client, ClientWork, Keep, LocalResult, Order
-from ..federated.guard import Step, terms_of
+from ..federated.guard import Guard, Step, terms_of
 from ..federated.order import NO_RESULT
 from ..foundation import FedlingError, Refusal
 from ..models.data import DataError, Source
 from ..protocol import Identity
-from ..protocol.messages import Invite
+from ..protocol.messages import OUT_OF_TIME, Invite
 from ..quantization import Model, apply_patch
 from .discretion import Discretion, Withheld
 from .error_feedback import CarriedError
@@ -24,6 +26,8 @@ from .piece import DIVERGED, Declined, Piece, Worked, do
 from .state import Held, StateFolder
 
 log = logging.getLogger(__name__)
+
+UNFIT = "it has no data that the model can train on; its log says why"
 
 
 @dataclass(frozen=True)
@@ -86,9 +90,9 @@ class LocalWork:
                 return self._discretion.take(order.work, letter, self._terms_of)
             if not isinstance(order.work, Keep):
                 self._discretion.permit(order)
-                return self._covered(
-                    self._work(run, invite, order, cancelled, max_bytes), invite, order, letter
-                )
+                if order.guard:
+                    return self._guarded_work(run, invite, order, order.guard, letter, cancelled)
+                return self._work(run, invite, order, cancelled, max_bytes)
             if self._assets.reading.personal:
                 with contextlib.suppress(DataError):  # it then has only the shared model
                     self._work(run, invite, order, cancelled, max_bytes)
@@ -120,13 +124,31 @@ class LocalWork:
         assert self._model
         return terms_of(order, self._assets.blobs, self._model.weights)
 
-    def _covered(
-        self, answer: bytes | Declined, invite: Invite, order: Order, letter: bytes
+    def _guarded_work(
+        self,
+        run: bytes,
+        invite: Invite,
+        order: Order,
+        guard: Guard,
+        letter: bytes,
+        cancelled: Callable[[], bool],
     ) -> bytes | Declined:
-        if order.guard is None or isinstance(answer, Declined):
-            return answer
-        shape = order.guard.scheme.shape(order.work, self._assets.bundle)
-        return self._discretion.cover(order.guard, self._terms_of(invite.order), shape, answer, letter)
+        """Why work failed tells of the data, so it stays here. With a budget, so does that it failed."""
+        bundle, scheme = self._assets.bundle, guard.scheme
+        try:
+            answer = self._work(run, invite, order, cancelled, math.inf)
+        except FedlingError as error:
+            log.error("%s", error)
+            answer = Declined(UNFIT)
+        if isinstance(answer, Declined):
+            if answer.reason == OUT_OF_TIME:
+                return answer
+            if not self._discretion.has_budget:
+                return Declined(UNFIT)
+            nothing = LocalResult(1, np.zeros(order.work.sums_size(bundle)))
+            answer = scheme.lanes(order.work, nothing, bundle, np.random.default_rng()).pack()
+        shape = scheme.shape(order.work, bundle)
+        return self._discretion.cover(guard, self._terms_of(invite.order), shape, answer, letter)
 
     def _take_assets(self, sent: tuple[bytes, ...]) -> bool:
         if not sent:

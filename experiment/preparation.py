@@ -115,6 +115,11 @@ def prepare(task: TaskLike, bundle: str | os.PathLike[str] | None = None) -> Pre
     else:
         source = task.model_source()
         exported = export_source(source, task.training.batch_size)
+    if task.privacy.epsilon and exported.bundle.size > exported.bundle.trainable_size:
+        raise FedlingError(
+            "epsilon cannot be used with running statistics, as in BatchNormalization, since they have no "
+            "known bound. Use LayerNormalization or GroupNormalization, or freeze the layer."
+        )
     signature = exported.bundle.signature
     schema = resolve_schema(task.data, signature)
     test = read_examples(Path(task.data.test), schema, signature) if task.data.test else None

@@ -33,6 +33,11 @@ _HEADROOM = 4.5
 _MOST_BITS_A_WEIGHT = 15
 
 
+def noise_of_sum(where: Noise, multiplier: float, devices: float) -> float:
+    """Its deviation in each entry, in clips. Shares are sized for two thirds of those who give them."""
+    return multiplier * math.sqrt({"central": 1, "shared": 1.5, "local": devices}[where])
+
+
 class Scores(ClientWork, frozen=True, tag="scores"):
     """Each of the device's own metrics, mapped into -1 to 1."""
 
@@ -67,7 +72,7 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
 
         Where the sum is `hidden`, the lanes must have room for all of it.
         """
-        noisy = multiplier * math.sqrt({"central": 1, "shared": 1.5, "local": devices}[where])
+        noisy = noise_of_sum(where, multiplier, devices)
         kept = min(max(size / 8, 4096, 16 * (devices / noisy) ** 2), size)
         while True:
             mean = cls(where, multiplier, Projection.keeping(kept, size, os.urandom(16)), 8, clip, adaptive)
@@ -125,7 +130,12 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
     ) -> Aggregate:
         """The server half, from the sum with all its noise."""
         if self.projection is None:
-            return Aggregate(devices, wide[1:] / (_SURVEY_STEPS * devices), None)
+            deviation = (
+                noise_of_sum(self.noise, self.multiplier, devices) * math.sqrt(len(wide) - 1) / devices
+            )
+            return Aggregate(
+                devices, wide[1:] / (_SURVEY_STEPS * devices), None, {}, {"deviation": deviation}
+            )
         update = self.projection.restore(narrow * (self.clip / self._length / devices), size)
         state: State = {}
         if self.adaptive:  # towards the median, with long strides at first

@@ -89,7 +89,9 @@ class SharedGrid(msgspec.Struct, frozen=True, array_like=True, tag=0):
             if self.step:
                 narrow = round_randomly(np.clip(coordinates / self.step, -(2**40), 2**40), rng)
             else:
-                exact = np.concatenate([exact, coordinates, layout_of(bundle).blocks.spreads(update) ** 2])
+                exact = np.concatenate(
+                    [exact[:1], 0 * exact[1:], coordinates, layout_of(bundle).blocks.spreads(update) ** 2]
+                )
         wide = np.concatenate([[1], _ANY.split(exact), _MODERATE.split(moderate)])
         return self.shape(work, bundle).of(narrow, wide)
 

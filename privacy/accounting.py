@@ -13,6 +13,7 @@ from pathlib import Path
 
 import dp_accounting
 import msgspec
+import numpy as np
 from dp_accounting.pld import privacy_loss_distribution as pld
 
 from ..foundation import StoredFormat
@@ -22,13 +23,21 @@ from .release import BudgetSpent, Release
 SURVEY_SHARE = 0.1  # of the budget, kept for one evaluation on the devices
 MAX_MULTIPLIER = 1000.0  # a release that needs more noise says nothing
 _DRIFT = 1.25  # of the number of devices online, beyond which the remaining rounds are planned anew
+_MAX_RISE = 4.0  # of the noise by a new plan; more would undo what has been learned
 _SLACK = 1 + 1e-9  # so that a plan's last release is not refused for a rounding error
+
+
+class _Plan(msgspec.Struct, frozen=True):
+    online: int
+    rounds: int
+    rate: float
+    multiplier: float
 
 
 class _Books(msgspec.Struct):
     releases: list[tuple[float, float, int]] = []  # sampling rate, multiplier and how many
     spent: dict[str, float] = {}  # by device, the sum of 1 / multiplier**2
-    plan: tuple[int, float, float] | None = None  # for so many devices online: the rate and the multiplier
+    plan: _Plan | None = None
 
 
 _FILE = StoredFormat("privacy", 1, _Books)
@@ -43,7 +52,7 @@ class Accountant:
         self._books = _FILE.read(path) if path and path.exists() else _Books()
         self._whole = dp_accounting.get_sigma_gaussian(epsilon, delta) ** -2 * (1 - 1e-6)
         self._reserve = SURVEY_SHARE * self._whole * surveys
-        self._invited = Counter[str]()
+        self._missed = Counter[str]()  # turns that a device was given and did not take
         self._loss = functools.reduce(
             lambda loss, release: loss.compose(self._loss_of(*release)),
             self._books.releases,
@@ -64,27 +73,25 @@ class Accountant:
 
     @property
     def multiplier(self) -> float | None:
-        return self._books.plan and self._books.plan[2]
+        return self._books.plan.multiplier if self._books.plan else None
 
     @property
     def devices(self) -> int:
         return len(self._books.spent)
 
-    def draw(self, online: Collection[str], size: int, rounds_left: int, least: int = 1) -> Release:
-        """The next round's cohort, of about `size` devices."""
-        plan, size = self._books.plan, min(size, len(online))
-        if plan is None or not 1 / _DRIFT <= len(online) / plan[0] <= _DRIFT:
-            planner = self._plan_for_fleet if self._amplified else self._plan_for_each
-            plan = self._books.plan = len(online), size / len(online), planner(online, size, rounds_left)
-        _, rate, multiplier = plan
+    def draw(self, online: Collection[str], size: int, round: int, rounds: int, least: int = 1) -> Release:
+        """That round's cohort, of about `size` devices."""
+        size = min(size, len(online))
+        plan = self._books.plan = self._planned(online, size, rounds - round + 1, rounds)
+        rate, multiplier = plan.rate, plan.multiplier
         if self._amplified:
             if not self._affords(self._loss_of(rate, multiplier), self._reserve):
                 raise BudgetSpent
             return Release(poisson_sample(sorted(online), rate), multiplier, rate, rate * len(online))
         able = self._able(online, multiplier**-2 + self._reserve, max(least, size // 2))
         secrets.SystemRandom().shuffle(able)
-        able.sort(key=lambda name: (self._invited[name], self._books.spent.get(name, 0)))
-        self._invited.update(able[:size])
+        able.sort(key=lambda name: self._books.spent.get(name, 0) + self._missed[name] * multiplier**-2)
+        self._missed.update(able[:size])
         return Release(sorted(able[:size]), multiplier, expected=size)
 
     def survey(self, online: Collection[str], most: int, least: int = 1) -> Release:
@@ -100,6 +107,7 @@ class Accountant:
         books, event = self._books, (release.rate, release.multiplier)
         for name in names:
             books.spent[name] = books.spent.get(name, 0) + release.multiplier**-2
+            self._missed[name] = max(self._missed[name] - 1, 0)
         if self._amplified:
             self._loss = self._loss.compose(self._loss_of(*event))
             before = books.releases.pop()[2] if books.releases and books.releases[-1][:2] == event else 0
@@ -127,6 +135,23 @@ class Accountant:
             raise BudgetSpent
         return able
 
+    def _planned(self, online: Collection[str], size: int, left: int, rounds: int) -> _Plan:
+        """A plan holds while it suits the fleet and the rounds, or until its budget is spent if none can."""
+        plan = self._books.plan
+        if (
+            plan
+            and plan.rounds == rounds
+            and 1 / _DRIFT <= len(online) / plan.online <= _DRIFT
+            and (self._amplified or self._has_turns(online, size, left, plan.multiplier**-2))
+        ):
+            return plan
+        multiplier = (self._plan_for_fleet if self._amplified else self._plan_for_each)(online, size, left)
+        if plan and multiplier > _MAX_RISE * plan.multiplier:
+            return plan
+        if multiplier == math.inf:
+            raise BudgetSpent
+        return _Plan(len(online), rounds, size / len(online), multiplier)
+
     def _plan_for_fleet(self, online: Collection[str], size: int, rounds: int) -> float:
         """The least multiplier, to a part in a thousand, with which the rounds fit what is left."""
 
@@ -135,7 +160,7 @@ class Accountant:
 
         high = MAX_MULTIPLIER
         if not fits(high):
-            raise BudgetSpent
+            return math.inf
         while fits(low := high / 1.5):
             high = low
         while high > 1.001 * low:
@@ -144,12 +169,19 @@ class Accountant:
         return high
 
     def _plan_for_each(self, online: Collection[str], size: int, rounds: int) -> float:
-        """Devices take turns, so each needs an equal part of the rounds."""
-        spent = sum(self._books.spent.get(name, 0) for name in online) / len(online)
-        cost = (self._whole - self._reserve - spent) / math.ceil(size * rounds / len(online))
-        if cost < MAX_MULTIPLIER**-2:
-            raise BudgetSpent
-        return cost**-0.5
+        """Devices take turns, so each needs about an equal part of the rounds."""
+        cost = float(self._left(online).max()) / math.ceil(size * rounds / len(online))
+        while cost >= MAX_MULTIPLIER**-2:
+            if self._has_turns(online, size, rounds, cost):
+                return cost**-0.5
+            cost *= 0.98
+        return math.inf
+
+    def _left(self, online: Collection[str]) -> np.ndarray:
+        return self._whole - self._reserve - np.array([self._books.spent.get(name, 0) for name in online])
+
+    def _has_turns(self, online: Collection[str], size: int, rounds: int, cost: float) -> bool:
+        return bool(np.clip(self._left(online) * _SLACK // cost, 0, rounds).sum() >= size * rounds)
 
 
 @functools.lru_cache(maxsize=4)

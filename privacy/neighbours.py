@@ -17,6 +17,11 @@ def least_summed(size: int) -> int:
     return max(LEAST_SUMMED, -(-2 * size // 3))
 
 
+def cohort_for(least: int) -> int:
+    """The smallest whose sum holds so many, whoever drops out."""
+    return max(LEAST_SUMMED, 3 * (least - 1) // 2 + 1 if least > LEAST_SUMMED else 0)
+
+
 @dataclass(frozen=True)
 class Graph:
     """Over the places 0 to `size` - 1, which the coordinator deals at random."""

@@ -1,6 +1,7 @@
 """The coordinator's part in one secure sum. It relays, adds masked lanes, and unmasks their total."""
 
 import secrets
+import statistics
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from ..foundation import Refusal
 from . import masks, shamir
 from .lanes import Lanes, LaneShape
 from .letters import Dealt, Offer, Roster, Witness, bound, read, write
-from .neighbours import Graph, least_summed
+from .neighbours import Graph, cohort_for, least_summed
 from .summand import StepName, survivors_claim
 
 _TAG_BYTES = 16
@@ -18,6 +19,10 @@ _TAG_BYTES = 16
 
 class TooFew(Exception):
     """The sum is abandoned."""
+
+    def __init__(self, why: str, cohort: int = 0) -> None:
+        super().__init__(why)
+        self.cohort = cohort  # the size that its devices' floors ask for, if that was the trouble
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class SecureSum:
     def __init__(self, witness: Witness, terms: bytes, shape: LaneShape) -> None:
         self._witness, self._terms, self._sum = witness, terms, shape.zeros()
         self._offers: list[Offer] = []
+        self._cohorts: dict[str, int] = {}  # the smallest that each device joins
+        self.unwilling: dict[str, str] = {}  # why, of those left out for that
         self._dealt: dict[int, tuple[bytes, dict[int, bytes]]] = {}  # a key, and packets by recipient
         self._survivors: set[int] = set()
         self._signatures: dict[int, bytes] = {}
@@ -42,16 +49,29 @@ class SecureSum:
 
     def take_offer(self, name: str, answer: bytes) -> None:
         """Checked here too, so that one bad offer does not make all its neighbours refuse."""
-        offer = read(Offer, answer)
+        offer, least = read(tuple[Offer, int], answer)
         if offer.name != name:
             raise Refusal("its offer is another device's")
         offer.verify(self._witness, self._terms)
         self._check_key(offer.key)
         self._offers.append(offer)
+        self._cohorts[name] = cohort_for(least)
 
     @property
     def summed(self) -> list[str]:
         return self._names(self._survivors)
+
+    def admit(self, needed: int) -> None:
+        """Leave out those for whom the cohort is too small. `needed` devices must remain."""
+        while fussy := [offer for offer in self._offers if self._cohorts[offer.name] > len(self._offers)]:
+            for offer in fussy:
+                self.unwilling[offer.name] = f"its floor requires a cohort of {self._cohorts[offer.name]}"
+                self._offers.remove(offer)
+        if len(self._offers) < needed:
+            raise TooFew(
+                f"a cohort of {len(self._cohorts)} is too small",
+                statistics.median_high(self._cohorts.values()),
+            )
 
     def turns(self) -> Iterator[Turn]:
         """The steps after the offers. Nothing can be unmasked before the last is taken."""

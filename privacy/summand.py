@@ -28,7 +28,7 @@ class Summand:
         self._witness, self._terms, self._lanes, self._least = witness, terms, lanes, least
         self._channel_key = X25519PrivateKey.generate()
         self._offer = Offer.of(witness, self._channel_key.public_key().public_bytes_raw(), terms)
-        self.offer = write(self._offer)
+        self.offer = write((self._offer, least))
         self._steps = list(STEPS)
 
     @property

@@ -18,8 +18,10 @@ from fedling.federated import Order
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.simulation import IN_MEMORY
 from fedling.foundation import FedlingError
+from fedling.models.data import DataError
 from fedling.privacy.accounting import Accountant
 from fedling.protocol import Broker, Floor, Identity, Keys
+from fedling.protocol.node import Paused
 from support.fleets import Fleet, write_task
 from support.processes import fedling
 
@@ -206,7 +208,10 @@ def test_without_a_test_file_the_one_evaluation_is_noised_and_paid_for(task):
     *earlier, last = fleet.records
     assert not any(record.metrics or record.train_loss or record.updates for record in earlier)
     assert last.metrics.keys() == {"loss", "accuracy"} and fleet.training.checkpoint.spread is None
-    assert 99 < last.privacy.epsilon <= 100 < last.privacy.epsilon_if_seen + 60
+    assert 99 < last.privacy.epsilon <= 100
+    assert (last.privacy.devices, last.privacy.epsilon_if_seen, last.bytes.total) == (None, None, 0)
+    low, high = last.measurements["95% ranges of the noise"]["loss"]
+    assert low < last.metrics["loss"] < high
 
 
 def test_with_epsilon_the_scale_of_features_comes_from_the_test_file(task):
@@ -221,7 +226,7 @@ def test_with_epsilon_the_scale_of_features_comes_from_the_test_file(task):
         (Floor(True), {}, "requires secure aggregation"),
         (Floor(True), {"key_holder": "d0"}, "requires secure aggregation"),
         (Floor(True), {"epsilon": 8}, "requires secure aggregation"),
-        (Floor(True, 7), SECURE, "too small to keep 7"),
+        (Floor(True, 7), SECURE, "its floor requires a cohort of 10"),
         (Floor(epsilon=8), SECURE | {"epsilon": 8}, 'requires noise = "local"'),
         (Floor(epsilon=1), {"epsilon": 8, "noise": "local"}, "exceed its own privacy budget"),
     ],
@@ -231,6 +236,57 @@ def test_a_device_declines_whatever_offers_less_than_its_floor(task, floor, priv
     with pytest.raises(FedlingError, match=why):
         fleet.run()
     assert fleet.training.checkpoint.updates == 0
+
+
+def test_a_round_waits_for_as_many_devices_as_the_floors_need(task):
+    fleet = with_floor(Fleet(task, privacy=SECURE), Floor(True)).run(rounds=1)
+    for name in ("d0", "d1", "d2"):
+        fleet.network.tell(fleet.devices[name], Paused("it is not charging"))
+    fleet.network.run(lambda: False, fleet.network.now_s + 600)
+    assert len(fleet.records) <= 2
+    fleet.network.tell(fleet.devices["d0"], Paused(None))
+    assert fleet.run().records[-1].updates == 7
+
+
+def test_wait_for_never_closes_a_hidden_sum_short(task):
+    fleet = Fleet(task, privacy=SECURE, training={"devices_per_round": 4, "wait_for": 0.5}).run()
+    assert [record.updates for record in fleet.records] == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("floor", "privacy"), [(Floor(True), SECURE), (Floor(epsilon=8), {"epsilon": 8, "noise": "local"})]
+)
+def test_a_fault_in_the_data_is_not_told_to_the_coordinator(task, caplog, floor, privacy):
+    class Faulty:
+        def read(self, *_):
+            raise DataError("a fault", "row 17 has an unknown label")
+
+    fleet = Fleet(task, privacy=privacy)
+    fleet.sources = dict(fleet.sources) | {"d0": Faulty()}
+    with_floor(fleet, floor).run()
+    assert "row 17" not in caplog.text
+    assert fleet.records[-1].updates == (9 if floor.epsilon else 8)
+
+
+def test_heavy_noise_does_not_feed_on_itself(task):
+    fleet = Fleet(task, privacy={"epsilon": 2, "noise": "local"}, training={"rounds": 20})
+    first = np.linalg.norm(fleet.weights)
+    assert np.linalg.norm(fleet.run().weights) < 1.8 * first
+
+
+def test_running_statistics_are_summed_under_masks_and_refused_with_epsilon(task):
+    (task.parent / "net.py").write_text(
+        "import keras\ndef build():\n"
+        "    norm = keras.layers.BatchNormalization(momentum=0.5)\n"
+        "    model = keras.Sequential([keras.Input((12,)), norm, keras.layers.Dense(3)])\n"
+        "    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(True), metrics=['accuracy'])\n"
+        "    return model\n"
+    )
+    model = {"source": "net.py:build", "size": 1}
+    masked, plain = Fleet(task, model=model, privacy=SECURE).run(), Fleet(task, model=model).run()
+    assert masked.weights[-24:] == pytest.approx(plain.weights[-24:], abs=0.05)
+    with pytest.raises(FedlingError, match="running statistics"):
+        Fleet(task, model=model, privacy={"epsilon": 8})
 
 
 def test_a_devices_own_budget_lasts_one_run_and_a_damaged_record_gives_nothing(task, tmp_path):

@@ -37,7 +37,7 @@ def independent_epsilon(releases, delta, step=2e-4):
 def spend(books, rounds, online=lambda _: FLEET, size=40):
     releases = []
     for done in range(rounds):
-        releases.append(release := books.draw(online(done), size, rounds - done))
+        releases.append(release := books.draw(online(done), size, done + 1, rounds))
         books.debit(release, release.names)
     return releases
 
@@ -92,14 +92,25 @@ def test_a_spent_budget_stays_spent_across_a_restart(tmp_path, amplified):
     spend(books := opened(), 10)
     assert opened().epsilon == pytest.approx(books.epsilon, rel=1e-4)
     with pytest.raises(BudgetSpent):
-        opened().draw(FLEET, 40, 5)
+        opened().draw(FLEET, 40, 11, 15)
+
+
+@pytest.mark.parametrize("amplified", [True, False])
+def test_more_rounds_and_absent_devices_are_planned_for(amplified):
+    books = Accountant(4, 1e-6, amplified=amplified, surveys=False)
+    for round in range(1, 13):
+        online = FLEET[: 20 if round < 3 else 17]
+        release = books.draw(online, 10, round, 4 if round == 1 else 12)
+        books.debit(release, release.names)
+        assert amplified or len(release.names) == 10
+    assert 3.8 < books.epsilon <= 4
 
 
 def test_a_device_that_dropped_out_pays_nothing():
     books = Accountant(2, 1e-5, amplified=False, surveys=False)
-    release = books.draw(FLEET[:10], 10, 1)
+    release = books.draw(FLEET[:10], 10, 1, 1)
     books.debit(release, FLEET[:4])
-    assert books.draw(FLEET[:10], 10, 1).names == FLEET[4:10]
+    assert books.draw(FLEET[:10], 10, 1, 1).names == FLEET[4:10]
 
 
 @pytest.mark.parametrize("hidden", [True, False])
