@@ -63,7 +63,7 @@ def progress(task: Task) -> Iterator[OnRound]:
         def on_round(record: RoundRecord) -> None:
             nonlocal metrics
             metrics = _metrics_text(record.metrics) or metrics
-            text = f"{metrics}  {byte_size(record.bytes.total)}"
+            text = f"{metrics}  {byte_size(record.bytes.total)}" if record.bytes.total else metrics
             bar.update(
                 line,
                 completed=record.round,

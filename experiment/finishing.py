@@ -109,7 +109,7 @@ def finish_run(
 
 
 def _without_sample_sizes(summary: Summary) -> Summary:
-    """As in the history: no count of updates, and only two digits of what grows with it."""
+    """No count of updates, and only two digits of what grows with it."""
     up, down, elapsed_s = (
         float(f"{n:.2g}") for n in (summary.bytes.up, summary.bytes.down, summary.elapsed_s)
     )

@@ -67,13 +67,14 @@ class Prepared:
 
     def fingerprint(self) -> dict[str, str]:
         """What must stay the same for a run to resume, by a name that its user knows."""
+        unused = {"parties", "gossip"} - {self.task.topology.kind}
         keys = {
             f"[{table}] {key}": msgspec.json.encode(
                 Path(value).name if key in ("algorithm", "rule") else value
             ).decode()
             for table, values in msgspec.to_builtins(self.task).items()
             for key, value in values.items()
-            if key not in _FREE_KEYS.get(table, ())
+            if key not in _FREE_KEYS.get(table, ()) and table not in unused
         }
         shapes = msgspec.msgpack.encode([tensor.shape for tensor in self.export.bundle.tensors])
         # Compared by value: msgspec omits a default only if it is the very same object.

@@ -29,6 +29,7 @@ function chartsOf(runs, chosen) {
     add(`${metric} by round`, BY_ROUND, series);
     // Runs that differ in compression differ by orders of magnitude.
     const totals = runs.map((run) => run.status.bytes.up + run.status.bytes.down).filter(Boolean);
+    if (!runs.some((run) => run.curves["bytes/up"])) continue;
     add(`${metric} by bytes`, { ...BY_BYTES, log: Math.max(...totals) > 10 * Math.min(...totals) }, series);
   }
   add("bytes so far", BY_ROUND, [["bytes/down", "down"], ["bytes/up", "up"]], { bytes: true, fromZero: true });

@@ -21,13 +21,13 @@ class Curve(msgspec.Struct):
 def scalars(record: RoundRecord) -> Iterator[tuple[str, float]]:
     """Each finite number of a round, named "group/name"."""
     epsilon = record.privacy and record.privacy.epsilon
-    # A private run names nobody as refused or clipped, and may keep even the number of updates secret.
+    # A private run names nobody as refused or clipped, and may keep even its updates and bytes secret.
     counted, listed = record.invited or record.updates, epsilon is None
     named = {
         **{f"metrics/{name}": value for name, value in record.metrics.items()},
         "training/loss": record.train_loss,
-        "bytes/up": record.bytes.up,
-        "bytes/down": record.bytes.down,
+        "bytes/up": record.bytes.up or None,
+        "bytes/down": record.bytes.down or None,
         "updates/accepted": record.updates if counted else None,
         "updates/refused": len(record.refused) if counted and listed else None,
         "updates/clipped": len(record.clipped) if counted and listed else None,

@@ -43,7 +43,7 @@ function drawFigures(status) {
     tile("rounds", count(status.round) + planned, status.elapsed_s ? `${duration(status.elapsed_s)} on its clock` : ""),
     devices != null && tile(amongParties(status) ? "parties" : "devices", count(devices), aboutDevices),
     status.updates != null && tile("updates", count(status.updates), status.refused ? `${count(status.refused)} refused or missing` : ""),
-    tile("traffic", byteSize(total(bytes)), `${byteSize(bytes.up)} of it up`),
+    total(bytes) > 0 && tile("traffic", byteSize(total(bytes)), `${byteSize(bytes.up)} of it up`),
     saving > 1 && tile("fewer bytes", `${figure(saving, 3)}×`, "than bare float32"),
   ].filter(Boolean));
 }
