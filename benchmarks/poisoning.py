@@ -109,7 +109,7 @@ def main(data: Path, out: Path, parts: list[str]) -> None:
         ),
         "all": lambda: table(writers),
         "uneven": lambda: table(uneven, attacks=["sign_flip", "scale", "noise"], rules=compared),
-        "shards": lambda: table(shards, attacks=["none"], rules=compared),
+        "shards": lambda: table(shards, attacks=["none"], rules=["trimmed_mean", *compared]),
         "stealthy": lambda: table(writers, attacks=["backdoor"], rules=compared, strength=0.1),
     }
     for name in parts or [*tables, "cost"]:
