@@ -169,7 +169,7 @@ def test_the_template_trains_with_secure_aggregation_and_a_keyboard_joins_it(tmp
     task.write_text(
         task.read_text().replace("outputs = 2000", "size = 0.25\noutputs = 90\ninput_shape = [6]")
     )
-    simulate(task, tmp_path / "run", cores=1)
+    summary = simulate(task, tmp_path / "run", cores=1)
     with keyboard_page(tmp_path / "run", state=tmp_path / "state") as (url, _):
         assert words(url, "Have you heard ")[0] == "from" and "Chloé" in words(
             url, "Thank you for the cake, ch"
@@ -183,7 +183,8 @@ def test_the_template_trains_with_secure_aggregation_and_a_keyboard_joins_it(tmp
             return [turn for turn in view["device"]["turns"][1:] if turn["did"].endswith("masked")]
 
         turn = wait_for(masked_turns)[0]
-        assert turn["round"] > 30 and turn["sent_bytes"] > 10_000
+        assert turn["round"] > 30
+        assert 8 * turn["sent_bytes"] > 2 * summary.parameters  # the masked update too
 
 
 @pytest.mark.parametrize(
