@@ -232,12 +232,12 @@ def rollback(run: Path, round: int | None, as_json: bool) -> None:
 def device(require: str, max_celsius: float, with_parent: bool, **options: Any) -> None:
     """Be a device: train on local data for the fleet's coordinator."""
     from ..edge_client import Policy, run_device
+    from ..edge_client.policy import conditions_in
     from ..foundation import end_with_parent
 
     if with_parent:
         end_with_parent()
-    conditions = [word for word in require.lower().replace(",", " ").split() if word != "nothing"]
-    run_device(policy=Policy(conditions, max_celsius), **options)
+    run_device(policy=Policy(conditions_in(require), max_celsius), **options)
 
 
 @fedling.command()

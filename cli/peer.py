@@ -72,18 +72,15 @@ def _gossip(
     require: str | None,
     **options: Any,
 ) -> None:
-    from ..edge_client import Policy
     from ..edge_client.gossip import run_peer
+    from ..edge_client.policy import Policy, conditions_in
 
     if fleet:
         from ..coordinator.fleet.registry import Revocations
 
         options["revoked"] = revoked = Revocations(fleet)
         revoked()  # a missing or damaged list stops it here
-    if require is not None:
-        options["policy"] = Policy(
-            [word for word in require.lower().replace(",", " ").split() if word != "nothing"]
-        )
+    options["policy"] = Policy(conditions_in(require))
     if importlib.util.find_spec("rich") or showing.dashboard or showing.tensorboard:
         showing.end(run_peer(task, out, brokers=brokers, on_round=showing.begin(task, out), **options), out)
         return

@@ -1,7 +1,6 @@
 """A whole run: open the folder, lead the rounds through some driver, and leave the finished files."""
 
 import logging
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +19,6 @@ from .worker import Worker
 
 log = logging.getLogger(__name__)
 
-FIRST_CONNECTION_S = 5.0
 PathLike = str | os.PathLike[str]
 
 
@@ -57,7 +55,7 @@ def serve(
         raise FedlingError("Give the coordinator either a fleet's folder or a broker's address.")
 
     def drive(node: Coordinator) -> None:
-        MqttDriver(address, [node], patience_s=math.inf if wait else FIRST_CONNECTION_S).run()
+        MqttDriver(address, [node], wait=wait).run()
 
     return lead(
         prepare(task, bundle),
@@ -144,6 +142,4 @@ def run_worker(
         raise FedlingError(
             f"{who.name!r} is not a worker. `fedling fleet enroll DIR --workers N` enrols them."
         )
-    MqttDriver(
-        who.broker, [Worker(who, once=once)], patience_s=math.inf if wait else FIRST_CONNECTION_S
-    ).run()
+    MqttDriver(who.broker, [Worker(who, once=once)], wait=wait).run()

@@ -1,6 +1,5 @@
 """The long-lived process on a device."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +15,6 @@ from .local_work import LocalWork
 from .policy import Hindrance, Policy, watching
 from .state import StateFolder
 
-FIRST_CONNECTION_S = 5.0
 TRAINING_NICENESS = 10
 
 
@@ -46,8 +44,7 @@ def run_device(
     with locked(Path(state), "device"):
         who = with_lasting_keys(who, Path(state))
         device = Device(LocalWork(who.name, source, StateFolder(Path(state))), who, once=once)
-        patience_s = math.inf if wait else FIRST_CONNECTION_S
-        driver = MqttDriver(who.broker, [device], patience_s=patience_s, job_niceness=TRAINING_NICENESS)
+        driver = MqttDriver(who.broker, [device], wait=wait, job_niceness=TRAINING_NICENESS)
         with watching(policy, lambda reason: driver.tell(Paused(reason))):
             driver.run()
 

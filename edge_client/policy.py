@@ -22,6 +22,13 @@ POLL_S = 2.0
 Hindrance = Callable[[], str | None]
 
 
+def conditions_in(listed: str | None) -> Sequence[str]:
+    """Those of a `--require` option."""
+    if listed is None:
+        return DEFAULT_CONDITIONS
+    return [word for word in listed.lower().replace(",", " ").split() if word != "nothing"]
+
+
 class Policy:
     """A `Hindrance` from the system's sensors. A condition that the hardware cannot break holds."""
 

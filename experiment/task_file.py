@@ -115,9 +115,6 @@ def _choice(value: Any, choices: list[Any], place: str) -> Any:
     cleaned = value.strip().lower() if isinstance(value, str) else value
     if cleaned in choices:
         return cleaned
-    if len(choices) == 1:
-        only = msgspec.json.encode(choices[0]).decode()
-        raise FedlingError(f"{place} must be {only}: this version of Fedling offers nothing else.")
     raise FedlingError(f"{place} cannot be {value!r}. {did_you_mean(str(value), choices)}")
 
 

@@ -1,6 +1,5 @@
 """One party as a process."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ from .member import member_node
 from .party import Party
 from .results import finish
 
-FIRST_CONNECTION_S = 5.0
 PathLike = str | os.PathLike[str]
 
 
@@ -59,7 +57,7 @@ def run_party(
         who = who or unenrolled(party, address)
         with watched(task, folder, on_round) as note:
             node = Host(party, who, revoked, note) if party.is_host else member_node(party, who, note)
-            MqttDriver(address, [node], patience_s=math.inf if wait else FIRST_CONNECTION_S).run()
+            MqttDriver(address, [node], wait=wait).run()
             return finish(party)
 
 

@@ -30,6 +30,7 @@ from .node import Alarms, Connected, Disconnected, Done, Event, Job, Node, Recei
 
 log = logging.getLogger(__name__)
 
+FIRST_CONNECTION_S = 5.0
 HANDSHAKE_S = 10.0
 LATER_HANDSHAKE_S = 40.0  # once the address is known to be right, a slow link is waited for
 FIRST_BACKOFF_S = 0.25
@@ -67,10 +68,10 @@ class MqttDriver:
         broker: Broker | Sequence[Broker],
         nodes: Sequence[Node],
         *,
-        patience_s: float = 5.0,
+        wait: bool = False,
         job_niceness: int = 0,
     ) -> None:
-        """`patience_s` bounds the wait for a first connection. One that was made is retried for ever.
+        """A first connection must come soon, unless it may `wait`. One that was made is retried for ever.
 
         Nodes with logins of their own each have their own `broker`. A node that is listed several times
         is connected to each of its brokers, and one of them is enough.
@@ -83,7 +84,7 @@ class MqttDriver:
         ]
         self._running = {links[0] for links in links_of.values() if not links[0].node.finished}
         self._dialled: deque[tuple[_Link, paho.Client, str]] = deque()
-        self._patience_s = patience_s
+        self._patience_s = math.inf if wait else FIRST_CONNECTION_S
         self._job_niceness = job_niceness
         self._events: deque[tuple[_Link, Event]] = deque()
         self._jobs: queue.SimpleQueue[tuple[_Link, Job] | None] = queue.SimpleQueue()

@@ -17,7 +17,7 @@ from ...models.data import DataSource, Source, device_sources
 from ...protocol import Broker, Identity, Keys, MqttDriver
 from ...protocol.node import Paused
 from ...protocol.topics import check_name
-from ..agent import FIRST_CONNECTION_S, TRAINING_NICENESS
+from ..agent import TRAINING_NICENESS
 from ..piece import DIVERGED
 from ..policy import Hindrance, Policy, watching
 from .learner import Learner, Plan
@@ -65,10 +65,7 @@ def run_peer(
         diary = _Diary(folder, plan, Learner(who.name, plan, source), who, on_round)
         peer = Peer(who, plan, diary.learner, diary.start, revoked=revoked, keeper=diary.keeper)
         diary.books.load(peer.replica)
-        patience_s = math.inf if wait else FIRST_CONNECTION_S
-        driver = MqttDriver(
-            addresses, [peer] * len(addresses), patience_s=patience_s, job_niceness=TRAINING_NICENESS
-        )
+        driver = MqttDriver(addresses, [peer] * len(addresses), wait=wait, job_niceness=TRAINING_NICENESS)
         with beacon(folder.path, lambda: live(plan, peer), lambda: rows(peer)):
             with watching(policy or Policy(), lambda reason: driver.tell(Paused(reason))):
                 driver.run()

@@ -52,7 +52,7 @@ def _main(data: str, folder: str, first: str, step: str) -> None:
     identities = [Identity.load(file) for file in sorted(Path(folder).iterdir())[int(first) :: int(step)]]
     trainer, answers = LocalWork("crowd", DataSource(Path(data)), shelf=Shelf()), {}
     devices = [Device(_Copying(trainer, answers), identity) for identity in identities]
-    MqttDriver([identity.broker for identity in identities], devices, patience_s=math.inf).run()
+    MqttDriver([identity.broker for identity in identities], devices, wait=True).run()
 
 
 if __name__ == "__main__":

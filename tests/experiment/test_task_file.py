@@ -58,7 +58,7 @@ def test_the_keyboards_server_settings_go_only_with_its_optimizer(tmp_path):
         (MODEL + "[training]\nserver_momentum = 0.5", "'sgd' has no server_momentum"),
         (MODEL + '[training]\nserver_optimizer = "adamw"', "Did you mean 'adam'"),
         (MODEL + '[compression]\npreset = ["auto"]', "preset cannot be"),
-        (MODEL + "[privacy]\nsecure_aggregation = true", "secure_aggregation must be false"),
+        (MODEL + "[privacy]\nnoise = 'local'", "do nothing without epsilon"),
         (MODEL + "[data]\ntrain = 3", r"\[data\] train = 3: Expected str"),
     ],
     ids=lambda value: repr(value)[-30:],
