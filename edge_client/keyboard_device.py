@@ -1,7 +1,6 @@
 """The ordinary device, run beside a keyboard and watched, so that its user can see what it does."""
 
 import logging
-import math
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -110,7 +109,7 @@ class KeyboardDevice:
     def start(self) -> None:
         work = _NotedWork(self.who.name, self._text, StateFolder(self._state), self.diary)
         device = _NotedDevice(work, self.who, self.diary)
-        driver = MqttDriver(self.who.broker, [device], patience_s=math.inf, job_niceness=TRAINING_NICENESS)
+        driver = MqttDriver(self.who.broker, [device], wait=True, job_niceness=TRAINING_NICENESS)
         self._driver, self.diary.trouble = driver, ""
         self._running.enter_context(watching(self._policy, self._hindered))
         thread = threading.Thread(target=self._run, args=(driver,), name="fedling-device", daemon=True)
