@@ -19,7 +19,7 @@ def test_a_large_first_round_is_clipped_without_holding_its_updates(tmp_path):
     opened, open_call = [], fleet.training.open
     fleet.training.open = lambda *arguments: opened.append(open_call(*arguments)) or opened[-1]
     assert fleet.run().records[0].updates == 80
-    held = [len(accumulator._sizes) for _, accumulator in opened if not accumulator.streams]
+    held = [len(accumulator._inner._sizes) for _, accumulator in opened if not accumulator.streams]
     assert max(held) == 24
 
 
