@@ -1,6 +1,5 @@
 """A vertical or transfer task with all its parties in this process: the real nodes and the real bytes."""
 
-import hashlib
 import os
 import random
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from ..coordinator import OnRound, embedded_broker
 from ..experiment import RoundRecord, Summary, Task
 from ..foundation import FedlingError, locked
 from ..parties import Host, Party, finish, member_node
+from ..parties.party import simulated_secret
 from ..parties.running import unenrolled, watched
 from ..protocol import Broker, MqttDriver, Node
 from ..protocol.node import Publish
@@ -47,7 +47,7 @@ def run_parties_locally(
 
 
 def simulated_party(task: Task, name: str, out: Path) -> Party:
-    secret = hashlib.sha256(f"{task.training.seed} {name}".encode()).digest()
+    secret = simulated_secret(task.training.seed, name)
     return Party(task, name, _folder(task, name, out), secret=secret)
 
 

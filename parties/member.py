@@ -20,7 +20,7 @@ from ..quantization import floats
 from .alignment import Answering
 from .checkpoint import Checkpoint, Part, Progress, read_checkpoint
 from .coding import Coding, finite
-from .party import Party
+from .party import CLASSES, Party
 from .requests import (
     REQUESTS,
     Align,
@@ -100,9 +100,10 @@ class _Attempt:
     def __init__(self, party: Party, request: Open, on_round: OnRound | None) -> None:
         self._party, self._run, self._on_round = party, request.run, on_round
         if differing := [key for key, value in party.terms.items() if request.terms.get(key, value) != value]:
-            raise FedlingError(
-                f"Its task and the host's differ in: {', '.join(differing)}. Make them the same."
-            )
+            fix = "Make them the same."
+            if CLASSES in differing:
+                fix += " Every party, even one without labels, must list the same classes in the same order."
+            raise FedlingError(f"Its task and the host's differ in: {', '.join(differing)}. {fix}")
         self._kept: Checkpoint | None = None
         self._progress = Progress()
         self._aligned = np.zeros(0, np.int32)

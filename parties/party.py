@@ -1,5 +1,6 @@
 """One party's table and models. All bad input is found here, before it connects."""
 
+import ast
 import dataclasses
 import hashlib
 import logging
@@ -13,10 +14,10 @@ import numpy as np
 from ..experiment import RunFolder, Task
 from ..foundation import FedlingError, digest
 from ..models.bundle import Export
-from ..models.data import Scaling, feature_moments, peek, scaling_from
+from ..models.data import Scaling, feature_moments, peek, resolve_schema, scaling_from
 from ..models.data.people import Columns, People, find_columns, read_people
 from ..models.data.spelling import label_key, name_key
-from ..models.examples import Examples
+from ..models.examples import Examples, InputSpec, Signature
 from ..models.keras_export import PLAIN_ENCODER, ModelSource, export_source
 from ..models.split_trainer import SplitTrainer
 from .checkpoint import Checkpoint, Part, Parts, Progress, read_checkpoint
@@ -24,6 +25,8 @@ from .checkpoint import Checkpoint, Part, Parts, Progress, read_checkpoint
 log = logging.getLogger(__name__)
 
 TABLE = "the table"  # the one part of a fingerprint that may change once training is over
+CLASSES = "[data] classes"
+_NAMES = "[parties.tables] names"
 _AGREED = {
     "topology": ("kind",),
     "parties": ("host", "width", "exact_ids", "alignment"),
@@ -35,6 +38,17 @@ _OWN = {
     "training": ("learning_rate", "schedule"),
     "data": ("holdout", "standardize"),
 }
+
+
+def simulated_secret(seed: int, name: str) -> bytes:
+    """Anyone who has the task can work it out."""
+    return hashlib.sha256(f"{seed} {name}".encode()).digest()
+
+
+def _is_simulated(kept: Checkpoint) -> bool:
+    """By the seed and the names that it was made with, since the task's may have changed."""
+    seed, names = int(kept.fingerprint["[training] seed"]), ast.literal_eval(kept.fingerprint[_NAMES])
+    return any(kept.secret == simulated_secret(seed, name) for name in names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +78,11 @@ class Party:
         self.is_host, self.is_vertical = name == task.parties.host, task.topology.kind == "vertical"
         self.others = [other for other in task.parties.tables if other != name]
         kept, table = read_checkpoint(folder), task.parties.table(name)
+        if kept and not secret and _is_simulated(kept):
+            raise FedlingError(
+                f"{folder} holds a simulation, whose secrets follow from the task's seed. Others could "
+                "work out its label noise and its encoder's first weights. Give a real party a new folder."
+            )
         self.secret = kept.secret if kept else secret or os.urandom(32)
         has_head, self._id = self.is_host or not self.is_vertical, table.id or task.parties.id
         self.columns = find_columns(
@@ -76,7 +95,7 @@ class Party:
         self.head = self._head() if has_head else None
         self.people = self._read(self.columns, self.head)
         self.newcomers = newcomers and self._read(newcomers, None)  # the people to predict
-        self.scaling, self.classes = self._scaling(), self.people.classes
+        self.scaling, self.classes = self._scaling(), self._classes()
         self.terms = self._terms()
         self.fingerprint = (
             self.terms
@@ -90,7 +109,7 @@ class Party:
         )
         if kept and kept.round:
             self.check_resumes(kept, trains=self.is_host and kept.round < task.training.rounds)
-            self.scaling, self.classes = kept.scaling, kept.classes
+            self.scaling, self.classes = kept.scaling, kept.classes or self.classes
         self.x = self.scaled(self.people)
 
     def check_resumes(self, kept: Checkpoint, *, trains: bool) -> None:
@@ -209,14 +228,23 @@ class Party:
         signature = self.encoder.export.bundle.signature
         return scaling_from(feature_moments(Examples((self.people.x,), ()), signature), signature)
 
+    def _classes(self) -> tuple[str, ...]:
+        """Without labels they are those that the task lists. Class numbers need no list."""
+        if not self.head or self.people.labelled.any():
+            return self.people.classes
+        inputs, targets = (InputSpec(self._id, (1,), "float32"),), self.head.export.bundle.signature.targets
+        return resolve_schema(self.columns.settings(self.task.data), Signature(inputs, targets)).classes
+
     def _terms(self) -> dict[str, str]:
-        terms = self._keys(_AGREED) | {"[parties.tables] names": repr(list(self.task.parties.tables))}
+        terms = self._keys(_AGREED) | {_NAMES: repr(list(self.task.parties.tables))}
         if self.head and not self.is_vertical:
             terms["the shapes of [model]"] = repr(
                 [tensor.shape for tensor in self.head.export.bundle.tensors]
             )
-            if self.people.labelled.any():
-                terms["[data] classes"] = repr(list(map(label_key, self.classes)))
+            # Members are compared with the host alone, so a host without labels must state these too.
+            terms[CLASSES] = repr(list(map(label_key, self.classes)))
+            if len(self.columns.label) > 1:  # a column for each output
+                terms["[data] label"] = repr(list(map(name_key, self.columns.label)))
         return terms
 
     def _keys(self, tables: dict[str, tuple[str, ...]]) -> dict[str, str]:

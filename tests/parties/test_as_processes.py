@@ -4,11 +4,12 @@ import msgspec
 import pytest
 
 from fedling.coordinator import Fleet
+from fedling.experiment import load_task
 from fedling.foundation import FedlingError
-from fedling.parties import run_party
+from fedling.parties import Party, run_party
 from fedling.protocol import Broker, Identity
 from fedling.protocol.floor import Floor
-from support.parties import parties_of, write_vertical
+from support.parties import X, parties_of, train, write_vertical
 from support.processes import wait_for
 
 LOOPBACK = "mqtt://127.0.0.1:1"  # never reached
@@ -55,6 +56,18 @@ def test_enrolled_parties_finish_though_a_member_and_the_host_are_killed(real_fl
 def test_a_party_that_cannot_start_says_why(tmp_path, options, cause):
     with pytest.raises(FedlingError, match=cause):
         run_party(write_vertical(tmp_path / "task"), tmp_path / "run", **options)
+
+
+def test_a_real_party_resumes_its_own_secret_but_never_a_simulations(tmp_path):
+    train(task := write_vertical(tmp_path / "task"), run := tmp_path / "run", training={"rounds": 1})
+    for name, folder, seed in (("bank", run, 0), ("shop", run / "parties/shop", 0), ("phone", run, 1)):
+        kept = (folder / "checkpoint").read_bytes()
+        with pytest.raises(FedlingError, match="holds a simulation, whose secrets follow from"):
+            run_party(load_task(task, training={"seed": seed}), folder, name=name, broker=LOOPBACK)
+        assert (folder / "checkpoint").read_bytes() == kept
+    real = Party(load_task(task), "shop", tmp_path)
+    real.begin(b"", X[0], 1).write(tmp_path)
+    assert Party(load_task(task), "shop", tmp_path).secret == real.secret
 
 
 def test_an_identity_that_requires_masking_is_no_party(tmp_path):

@@ -186,6 +186,27 @@ def test_parties_whose_tasks_differ_are_told_where(vertical, tmp_path):
         run_in_memory(parties)
 
 
+def test_members_must_agree_on_the_classes_though_the_host_has_no_labels(tmp_path):
+    task = write_transfer(tmp_path / "task")
+    text = task.read_text().replace('host = "bank"', 'host = "shop"') + 'phone = "phone.csv"\n'
+    task.write_text(text.replace("classes = [0, 1]", ""))
+    changes = {"model": {"outputs": 2}, "training": {"rounds": 1}}
+
+    def label(name, yes, no):
+        write_table(task.parent / f"{name}.csv", range(400), X[:, :2], np.where(X[:, 0] > 0, yes, no))
+
+    label("bank", "yes", "no")
+    label("phone", "default", "paid")  # in alphabetical order, these are the other way round
+    with pytest.raises(FedlingError, match=r"differ in: \[data\] classes.*even one without labels"):
+        train(task, tmp_path / "inverted", **changes)
+    label("phone", "yes", "no")
+    train(task, tmp_path / "listed", data={"classes": ["yes", "no"]}, **changes)
+    assert read_checkpoint(tmp_path / "listed").classes == ("yes", "no")
+    label("bank", 1, 0)
+    label("phone", 1, 0)
+    assert train(task, tmp_path / "numbered", **changes)["shop"].round == 1
+
+
 def test_ids_of_another_kind_are_reported_by_party(vertical, tmp_path):
     write_table(vertical.parent / "shop.csv", range(500), X[:, 2:4], spell="C-{}".format)
     with pytest.raises(FedlingError, match="'shop' holds 0, 'phone' holds 400, so 0 are shared"):
