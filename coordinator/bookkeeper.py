@@ -20,11 +20,13 @@ def head_for(call: Call, place: int) -> Head | None:
 
 
 class Bookkeeper:
-    def __init__(self, folder: RunFolder | None, head: Head | None, *, anonymous: bool = False) -> None:
+    def __init__(
+        self, folder: RunFolder | None, head: Head | None, *, anonymous: bool = False, reached: int = 0
+    ) -> None:
         """Going on from a checkpoint's `head`. An `anonymous` ledger neither names nor counts devices."""
         self._folder, self._anonymous = folder, anonymous
         self._file = folder and ChainFile(folder.path / LEDGER_FILE)
-        self._last = self._file.resumed(head) if self._file else None
+        self._last = self._file.resumed(head, reached) if self._file else None
         self._parent = head[0] if head and self._last else 0
         self._identity: Identity | None = None
         self._cards: Mapping[bytes, Card] = {}
@@ -32,9 +34,12 @@ class Bookkeeper:
         self._keys: dict[str, bytes] = {}  # as last recorded
 
     @classmethod
-    def without_rollback(cls, folder: RunFolder) -> "Bookkeeper":
-        """For a run whose every round builds on the last one that was entered."""
-        keeper = cls(folder, None)
+    def without_rollback(cls, folder: RunFolder, round: int) -> "Bookkeeper":
+        """For a run whose every round builds on the last one that was entered.
+
+        Its checkpoint, now of `round`, is written before the entry, so the ledger may be one round behind.
+        """
+        keeper = cls(folder, None, reached=round - 1)
         keeper._parent = keeper._last.number if keeper._last else 0
         return keeper
 

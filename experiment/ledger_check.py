@@ -10,14 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from ..foundation import FedlingError, Refusal
+from ..foundation import FedlingError, Refusal, StoredFormat
 from ..protocol import Topics
 from ..protocol.identity import COORDINATOR
 from ..protocol.ledger import HEAD_BYTES, VERSION, Entry, Head, Opening, Signer, head_text
 from ..protocol.peer_messages import Fork
 from ..protocol.refusal_log import printable
 from .assets import Assets
-from .ledger_file import HEAD_FILE, LEDGER_FILE, ChainFile
+from .ledger_file import HEAD_FILE, LEDGER_FILE, ChainFile, read_heads
 from .replica_folder import ReplicaFolder, chain_name
 from .run_folder import Checkpoint, RunFolder
 
@@ -49,6 +49,18 @@ class LedgerReport(msgspec.Struct, kw_only=True):
     credits: list[DeviceCredit]
 
 
+class _PartysRound(msgspec.Struct):
+    round: int = 0
+
+
+class _PartysCheckpoint(msgspec.Struct):
+    """As much of it as bears on the ledger."""
+
+    rounds: list[_PartysRound]
+
+
+_PARTYS_CHECKPOINT = StoredFormat("party checkpoint", 1, _PartysCheckpoint)
+
 Claim = tuple[str, int, bool]  # a name, its examples, and whether it signed
 
 
@@ -67,6 +79,8 @@ class _Chain:
     lines: list[_Line] = field(default_factory=list)
     openings: list[Opening] = field(default_factory=list)
     is_whole: bool = True
+    vouched: int = 0  # the last entry that a head or the checkpoint names
+    new_keys: list[int] = field(default_factory=list)  # entries that change to a key that no fleet enrolled
 
     def holds(self, head: Head) -> bool:
         return 0 < head[0] <= len(self.lines) and self.lines[head[0] - 1].hash == head[1]
@@ -97,8 +111,9 @@ def verify_ledger(
         raise FedlingError(f"{folder.path / LEDGER_FILE} does not exist, so there is no ledger to verify.")
     own = check.read(ChainFile(folder.path / LEDGER_FILE))
     for place in heads:
-        check.expect(own, _head_at(place, own), f"The head of {place}")
+        check.expect_all(own, _heads_at(place, own), place)
     tip = check.against(own, folder)
+    check.keys(own)
     if own.openings and own.openings[0].signer.name != COORDINATOR:
         rounds = check.replicas(own, ReplicaFolder(folder.path))
     else:
@@ -155,6 +170,8 @@ class _Check:
         return chain
 
     def expect(self, chain: _Chain, head: Head, whose: str) -> None:
+        if chain.holds(head):
+            chain.vouched = max(chain.vouched, head[0])
         if chain.holds(head) or not chain.is_whole:
             return
         self.problems.append(
@@ -163,12 +180,37 @@ class _Check:
             else f"{whose} is not entry {head[0]} of {chain.file.path}: it is rewritten, or another run's."
         )
 
+    def expect_all(self, chain: _Chain, held: dict[bytes, list[Head]], place: object) -> None:
+        """The latest head, and the older ones that came in this ledger's runs."""
+        *older, (_, latest) = ((run, head) for run, heads in held.items() for head in heads)
+        self.expect(chain, latest, f"The head of {place}")
+        runs, strange = {opening.run for opening in chain.openings}, []
+        for run, head in older:
+            if run in runs or chain.holds(head):
+                self.expect(chain, head, f"An older head of {place}")
+            else:
+                strange.append(head_text(head))
+        if strange:
+            note = f"{place} also holds heads that are not in this ledger, such as {strange[-1]}."
+            self.notes[f"{note} If it took part in no other run, this one was rewritten."] = None
+
+    def keys(self, chain: _Chain) -> None:
+        """Anyone can append entries under a new key and the coordinator's name."""
+        self.problems += [
+            f"{chain.file.path}, line {number}: the signer's key changes, and no fleet, checkpoint or head "
+            "vouches for the new one. If the change is yours, give a head from after it."
+            for number in chain.new_keys
+            if number > chain.vouched and chain.is_whole
+        ]
+
     def against(self, chain: _Chain, folder: RunFolder) -> int:
         """Compare with the run's model. Returns the number of that model's entry."""
         if chain.lines and (first := chain.lines[0].round):
             self.notes[f"The ledger begins after round {first}."] = None
         try:
             is_a_partys = (folder.path / "checkpoint").is_file() and _is_a_partys(folder.path / "checkpoint")
+            if is_a_partys:
+                self._against_party(chain, _PARTYS_CHECKPOINT.read(folder.path / "checkpoint"))
             checkpoint: Checkpoint | None = None if is_a_partys else folder.checkpoint()
         except FedlingError as error:
             self.problems.append(str(error))
@@ -212,6 +254,15 @@ class _Check:
             self.problems.append(f"{folder.holdings_file}: {str(error).rstrip('.')}.")
         return [] if self.problems else self._peers_claims(list(chains.values()))
 
+    def _against_party(self, chain: _Chain, checkpoint: _PartysCheckpoint) -> None:
+        """A host saves a round before it enters it, so its ledger may be one round behind."""
+        saved = max((one.round for one in checkpoint.rounds), default=0)
+        if chain.is_whole and (reached := chain.lines[-1].round) < saved - 1:
+            self.problems.append(
+                f"The checkpoint is of round {saved}, and {chain.file.path} ends at round {reached}: "
+                "its tail was cut."
+            )
+
     def _peers_claims(self, chains: list[_Chain]) -> Iterable[list[Claim]]:
         published: dict[str, set[bytes]] = defaultdict(set)
         for chain in chains:
@@ -253,6 +304,10 @@ class _Check:
             if opening.signer.name != first.name or (first.name != COORDINATOR and opening.signer != first):
                 raise Refusal("it has another signer than the entries before it")
             opening.signer.check(opening.fleet_key)
+            before = chain.openings[-1] if chain.openings else opening
+            is_enrolled = opening.fleet_key is not None and opening.fleet_key == before.fleet_key
+            if opening.signer.key != before.signer.key and not is_enrolled:
+                chain.new_keys.append(entry.number)
             chain.openings.append(opening)
         if entry.number != len(chain.lines) + 1:
             raise Refusal(f"it is entry {entry.number}, so entries were removed, repeated or reordered")
@@ -288,20 +343,17 @@ def _is_a_partys(checkpoint: Path) -> bool:
         return file.readline(100).startswith(b"fedling party checkpoint ")
 
 
-def _head_at(place: str | os.PathLike[str], own: _Chain) -> Head:
+def _heads_at(place: str | os.PathLike[str], own: _Chain) -> dict[bytes, list[Head]]:
     path = Path(place)
     if holdings := path.is_dir() and ReplicaFolder(path).holdings():
         if own.openings and (head := holdings.heads.get(chain_name(own.openings[0].signer.key))):
-            return head
+            return {b"": [head]}
         raise FedlingError(f"The peer of {path} holds no entry of this peer's chain.")
-    text, path = str(place), path / HEAD_FILE if path.is_dir() else path
-    if path.is_file():
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(200)
-    if found := re.fullmatch(
-        rf"(?:fedling head 1 )?([0-9]{{1,14}}):([0-9a-fA-F]{{{2 * HEAD_BYTES}}})", text.strip()
-    ):
-        return int(found[1]), bytes.fromhex(found[2])
+    path = path / HEAD_FILE if path.is_dir() else path
+    if path.is_file() and (held := read_heads(path)):
+        return held
+    if found := re.fullmatch(rf"([0-9]{{1,14}}):([0-9a-fA-F]{{{2 * HEAD_BYTES}}})", str(place).strip()):
+        return {b"": [(int(found[1]), bytes.fromhex(found[2]))]}
     raise FedlingError(
         f"{place} gives no head. Name a device's state folder, its {HEAD_FILE} file, a peer's run folder, "
         "or a head as NUMBER:HASH."

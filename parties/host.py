@@ -42,7 +42,7 @@ class Host:
         self._party, self._on_round, self._run = party, on_round, kept.run if kept else os.urandom(8)
         self._meter = Meter(last.bytes, last.elapsed_s) if last else Meter(Traffic(), 0.0)
         self._board = Switchboard(identity, revoked, self._run, self._meter.traffic, len(party.others))
-        self._bookkeeper = Bookkeeper.without_rollback(party.folder)
+        self._bookkeeper = Bookkeeper.without_rollback(party.folder, kept.round if kept else 0)
         self._bookkeeper.sign_as(identity, self._board.cards)
         self._receipts: dict[str, Receipt] = {}  # of each party's latest answer
         self._entered_at = 0  # the request before the last entry. The next one carries the head

@@ -65,6 +65,8 @@ def run_peer(
         diary = _Diary(folder, plan, Learner(who.name, plan, source), who, on_round)
         peer = Peer(who, plan, diary.learner, diary.start, revoked=revoked, keeper=diary.keeper)
         diary.books.load(peer.replica)
+        if diary.checkpoint.head:
+            diary.books.require(peer.replica, diary.checkpoint.head)
         driver = MqttDriver(addresses, [peer] * len(addresses), wait=wait, job_niceness=TRAINING_NICENESS)
         with beacon(folder.path, lambda: live(plan, peer), lambda: rows(peer)):
             with watching(policy or Policy(), lambda reason: driver.tell(Paused(reason))):

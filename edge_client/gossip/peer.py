@@ -83,7 +83,7 @@ class Peer:
         self._since_s = self._look_at_s = math.inf  # when the phase began or last got on, and its next timer
         self._seen: object = None  # what the neighbours were last chosen by
         self._chosen: tuple[str, ...] = ()
-        self._is_wanted = self._said_waiting = False
+        self._is_wanted = self._said_waiting = self._said_alone = False
         self._pulled_s = -math.inf  # when the unanswered request for entries went
         self._recalled: set[str] = set()
         self._pulls = self._quiet_pulls = self._recalls = 0
@@ -193,6 +193,8 @@ class Peer:
             if waited_s >= QUIET_WAIT_S and not self._said_waiting:
                 log.info("Waiting for %d peers; %d present.", self._expected, present)
                 self._said_waiting = True
+            if waited_s >= self._deadline_s and self._end_if_last():
+                return
             times_s = self._since_s + QUIET_WAIT_S, self._since_s + self._deadline_s
             self._seen, self._look_at_s = (
                 None,
@@ -224,12 +226,37 @@ class Peer:
             self._work(target, neighbours.take(ahead if ahead > round + 1 else round), now_s)
             return
         if is_late:  # alone, it would only drift away from the others
+            if self._end_if_last():
+                return
             log.warning("Round %d: no neighbour has answered. Waiting on.", round + 1)
             neighbours.silent.clear()
             self.post.greet_all()
             self._since_s, self._seen = now_s, None
             self._wait(now_s)
         self._look_at_s = self._since_s + self._deadline_s
+
+    def _end_if_last(self) -> bool:
+        """Finish if all the others are known to have. If they may yet come back, say once how to stop."""
+        post, round = self.post, self.start.round
+        if not round or self._members():
+            return False
+        done = {name: contact.hello.done > 0 for name, contact in post.contacts.items()}
+        for chain in self.replica.chains.values():
+            if chain.fork or (chain.last and chain.last.round >= self._plan.rounds):
+                done[chain.signer.name] = True
+            done.setdefault(chain.signer.name, False)
+        others = done.keys() - post.revoked() - {self.name}
+        if others and all(done[name] for name in others):
+            log.warning("All the other peers have finished, so this one ends with round %d.", round)
+            self.finished, self._look_at_s = True, math.inf
+        elif not self._said_alone:
+            log.warning(
+                "No other peer is training. If they have finished, stop this one, set [training] rounds = %d "
+                "and start it again: it then writes its model.",
+                round,
+            )
+            self._said_alone = True
+        return self.finished
 
     def _pull(self, now_s: float) -> None:
         """From each neighbour in turn. Two at once would both send the same entries."""

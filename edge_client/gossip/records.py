@@ -105,6 +105,20 @@ class Books:
             holdings = self._others.holdings()
             replica.take((), holdings.forks if holdings else ())
 
+    def require(self, replica: Replica, head: Head) -> None:
+        """Its own chain must hold the checkpoint's `head`, and any later one that this folder has listed."""
+        heads = [head]
+        with contextlib.suppress(FedlingError):
+            holdings = self._others.holdings()
+            heads += filter(None, [holdings.heads.get(self._own_name)] if holdings else ())
+        for one in heads:
+            if not ((entry := replica.own.at(one[0])) and entry.head == one):
+                raise FedlingError(
+                    f"{self._own.path} is missing or cut short: it lacks entry {one[0]}. Going on would sign "
+                    "a second history, for which the others leave a peer out. Restore it; each other peer "
+                    f"has a copy as replicas/{self._own_name}.jsonl."
+                )
+
     def writer(self, replica: Replica) -> Callable[[Entry | None], None]:
         """What stores the replica as it is now, and then a new entry of its own. It may run on any thread."""
         chains = {name.hex(): chain for name, chain in replica.chains.items() if chain.last or chain.fork}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedling.edge_client.gossip import Plan
+from fedling.edge_client.gossip import Plan, run_peer
 from fedling.edge_client.gossip.graph import neighbours_at
-from fedling.edge_client.gossip.records import Books
+from fedling.edge_client.gossip.records import Books, commit, first_checkpoint
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
 from fedling.firmware_sim.gossip import Mesh
@@ -206,6 +206,47 @@ def test_a_peer_that_lost_its_folder_goes_on_with_its_old_chain(task):
     peers.run()
     assert peers.peers["d2"].replica.own.packed[: len(before)] == before
     assert not any(peer.replica.exposed for peer in peers.peers.values())
+
+
+@pytest.mark.parametrize("kept", [None, 2, 3])
+def test_a_peer_whose_own_chain_is_cut_stops_before_it_signs(task, tmp_path, kept):
+    keys = Keys.kept_in(tmp_path / "peer.key")
+    absent = [f"d{number}" for number in range(2, 8)]
+    peers = Peers(
+        task,
+        absent=absent,
+        enrol=lambda who: msgspec.structs.replace(who, keys=keys) if who.name == "d0" else who,
+    ).run(3)
+    folder, replica, plan = RunFolder(tmp_path), peers.peers["d0"].replica, peers.plan
+    Books(folder, keys, plan.run).writer(replica)(None)
+    checkpoint = first_checkpoint(plan, plan.fingerprint)
+    commit(folder, plan, msgspec.structs.replace(checkpoint, round=2, head=replica.own.at(3).head))
+    file = tmp_path / "ledger.jsonl"
+    file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:kept])) if kept else file.unlink()
+    with pytest.raises(FedlingError, match="Restore it"):
+        run_peer(task, tmp_path, name="d0", brokers=["mqtt://127.0.0.1:1"])
+
+
+def test_a_peer_with_more_rounds_than_the_others_ends_when_they_have(task):
+    peers = Peers(task, absent=[f"d{number}" for number in range(2, 8)], training={"rounds": 3})
+    peers.plan = Plan(prepare(load_task(task, training={"rounds": 9})), 8)
+    last = peers.start("d2")
+    peers.run()
+    assert last.start.round == 4
+
+
+def test_a_peer_that_comes_back_alone_ends_only_if_its_ledger_shows_that_all_have(task, caplog):
+    peers = Peers(task, absent=[f"d{number}" for number in range(2, 8)], training={"rounds": 3}).run(1)
+    start = peers.peers["d0"].start
+    chains = [(name, chain.packed) for name, chain in peers.run().peers["d1"].replica.chains.items()]
+    peers.kill("d0"), peers.kill("d1")
+    for entries, ends in ((2, False), (None, True)):
+        peer = peers.start("d0", start)
+        peer.replica.take([(name, packed[:entries]) for name, packed in chains], ())
+        peers.network.run(lambda peer=peer: peer.finished, peers.network.now_s + 2000)
+        assert peer.finished == ends
+        peers.kill("d0")
+    assert caplog.text.count(f"set [training] rounds = {start.round}") == 1
 
 
 def test_only_enrolled_peers_that_are_not_revoked_take_part(task):

@@ -9,16 +9,17 @@ from click.testing import CliRunner
 
 from fedling.cli.ledger import ledger
 from fedling.coordinator import Training
+from fedling.coordinator.bookkeeper import Bookkeeper
 from fedling.coordinator.worker import Worker
 from fedling.edge_client import LocalWork
 from fedling.edge_client.gossip.records import Books
 from fedling.edge_client.state import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.experiment.ledger_file import ChainFile
+from fedling.experiment.ledger_file import KEPT_HEADS, ChainFile, keep_head, read_heads
 from fedling.firmware_sim.crew import Crew
 from fedling.firmware_sim.simulation import IN_MEMORY, direct_fleet
-from fedling.foundation import FedlingError
+from fedling.foundation import FedlingError, StoredFormat
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 from fedling.protocol.identity import issue_card
@@ -204,3 +205,68 @@ def test_the_command_reports_and_fails(run):
     assert result.exit_code == 1 and "tail was cut" in json.loads(result.output)["problems"][0]
     with pytest.raises(FedlingError, match="gives no head"):
         verify_ledger(run, [run])
+
+
+def test_a_run_does_not_go_on_from_a_ledger_that_is_damaged_anywhere(run):
+    head = RunFolder(run).checkpoint().head
+    for content in damaged(lines_of(run / "ledger.jsonl"), 97):
+        (run / "ledger.jsonl").write_bytes(content)
+        with pytest.raises(FedlingError, match="damaged or cut short"):
+            Bookkeeper(RunFolder(run), head)
+
+
+def enter(run, rounds, keys, fleet=None):
+    keeper, card = (
+        Bookkeeper.without_rollback(RunFolder(run), 0),
+        issue_card(fleet or keys, "@coordinator", keys),
+    )
+    keeper.sign_as(Identity("@coordinator", keys, IN_MEMORY, fleet and fleet.verifying_key, card), {})
+    return [keeper.enter(b"run", round, [b"model"], ()) for round in rounds]
+
+
+def test_entries_under_a_new_key_need_something_to_vouch_for_them(finished, run):
+    enter(run, [5], Keys.generate())
+    assert "key changes" in verify_ledger(run, [finished[1]]).problems[0]
+    (run / "checkpoint").unlink()
+    report = verify_ledger(run, [finished[1]])
+    assert "key changes" in report.problems[0] and not report.credits
+    assert verify_ledger(run, [report.head]).valid
+
+
+def test_a_fleet_vouches_for_its_own_renewed_key_alone(tmp_path):
+    fleet = Keys.generate()
+    enter(tmp_path, [1], Keys.generate(), fleet), enter(tmp_path, [2], Keys.generate(), fleet)
+    assert verify_ledger(tmp_path).valid
+    enter(tmp_path, [3], Keys.generate(), Keys.generate())
+    assert "key changes" in verify_ledger(tmp_path).problems[0]
+
+
+@pytest.mark.parametrize("told", [b"run", b"another"])
+def test_a_device_keeps_the_head_that_a_rewrite_displaced(tmp_path, told):
+    keys, file = Keys.generate(), tmp_path / "ledger.jsonl"
+    for head in (heads := enter(tmp_path, range(1, 21), keys)):
+        keep_head(tmp_path, head, told)
+    assert verify_ledger(tmp_path, [tmp_path]).valid
+    file.write_bytes(b"".join(lines_of(file)[:-2]))
+    for head in enter(tmp_path, range(19, 60), keys):
+        keep_head(tmp_path, head, b"run")
+    held, report = read_heads(tmp_path / "ledger-head"), verify_ledger(tmp_path, [tmp_path])
+    assert heads[-1] in held[told] and len(held[b"run"]) == KEPT_HEADS
+    assert report.valid == (told == b"another")
+    assert "rewritten" in (report.problems or report.notes)[0]
+
+
+def test_a_head_of_the_first_format_is_still_read(run):
+    (run / "ledger-head").write_text(f"fedling head 1 {verify_ledger(run).head}\n")
+    assert verify_ledger(run, [run]).valid
+
+
+def test_a_hosts_ledger_is_at_most_one_round_behind_its_checkpoint(tmp_path):
+    enter(tmp_path, [1, 2], Keys.generate())
+    checkpoint = StoredFormat("party checkpoint", 1, dict)
+    checkpoint.write(tmp_path / "checkpoint", {"rounds": [{"round": 3}]})
+    assert verify_ledger(tmp_path).valid and Bookkeeper.without_rollback(RunFolder(tmp_path), 3).head
+    checkpoint.write(tmp_path / "checkpoint", {"rounds": [{"round": 4}]})
+    assert "tail was cut" in verify_ledger(tmp_path).problems[0]
+    with pytest.raises(FedlingError, match="cut short"):
+        Bookkeeper.without_rollback(RunFolder(tmp_path), 4)
