@@ -80,7 +80,7 @@ class LocalWork:
         max_bytes: float = math.inf,
     ) -> bytes | Declined | OutOfStep:
         if self._folder and invite.head:
-            keep_head(self._folder.path, invite.head)
+            keep_head(self._folder.path, invite.head, run)
         try:
             order = Order.from_bytes(invite.order)
             parts, letter = (parts[:-1], b"".join(parts[-1:])) if order.upload is None else (parts, b"")

@@ -61,7 +61,7 @@ class _Work:
     def answer(self, run: bytes, invite: Invite, parts: Sequence[bytes], *_: Any) -> bytes | Declined:
         context = seal_context(self._identity.broker.topics.down(self._identity.name), run, invite.exchange)
         if invite.head:
-            keep_head(self._party.folder.path, invite.head)
+            keep_head(self._party.folder.path, invite.head, run)
         try:
             if invite.order:
                 raise FedlingError(f"It is a party to a {self._party.task.topology.kind} task, not a device.")

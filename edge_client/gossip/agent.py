@@ -105,7 +105,7 @@ def _who(
     else:
         raise FedlingError("Give a peer either its identity file, or a broker and a name.")
     check_name(who.name)
-    if getattr(who, "floor", None):
+    if who.floor:
         raise FedlingError(
             f"{identity} requires secure aggregation or noise, and a peer's neighbours see its model."
         )

@@ -11,6 +11,7 @@ import pytest
 
 from fedling.coordinator import Fleet as Enrolment
 from fedling.edge_client import Device, LocalWork
+from fedling.edge_client.gossip import run_peer
 from fedling.edge_client.piece import Declined
 from fedling.edge_client.state import StateFolder
 from fedling.experiment import RunFolder, load_task
@@ -301,6 +302,13 @@ def test_a_devices_own_budget_lasts_one_run_and_a_damaged_record_gives_nothing(t
         file.write_bytes(b"")
     with pytest.raises(FedlingError, match="cannot read how much"):
         run()
+
+
+def test_a_device_with_a_floor_is_no_gossip_peer(task, tmp_path):
+    fleet = Enrolment.create(tmp_path / "fleet", Broker("127.0.0.1", 8883))
+    (identity,) = fleet.enroll(["d0"], floor=Floor(True))
+    with pytest.raises(FedlingError, match="neighbours see its model"):
+        run_peer(load_task(task, topology={"kind": "gossip"}), tmp_path / "run", identity=identity)
 
 
 def test_a_floor_is_kept_by_renewal_and_not_read_as_version_1(tmp_path):
