@@ -3,7 +3,6 @@
 It is amqtt, which neither enforces keepalives nor checks who publishes. A real fleet uses Mosquitto.
 """
 
-import asyncio
 import logging
 import os
 import socket
@@ -17,6 +16,8 @@ from ..foundation import FedlingError
 @contextmanager
 def embedded_broker(port: int = 0) -> Iterator[str]:
     """Serve in a thread of this process until the block ends. Yields the broker's address."""
+    import asyncio  # 2 MB that a coordinator with another broker does without
+
     from amqtt.broker import Broker
 
     for noisy in ("amqtt", "transitions", "asyncio"):

@@ -99,7 +99,7 @@ def test_the_demo_beats_the_bigram_and_keeps_up_with_float32_on_a_25th_of_the_by
     summary, bigram = json.loads((run / "summary.json").read_text()), bigram_baseline(run)
     assert all(summary["metrics"][name] > bigram[name] for name in ("top1", "top3"))
     assert f"{bigram['top3']:.1%}" in result.stdout
-    assert "states" in fedling("keyboard", run, input="of the United\n").stdout.split()
+    assert "States" in fedling("keyboard", run, input="of the United\n").stdout.split()
 
     plain = simulate(load_task(run, compression={"preset": "none"}), tmp_path / "plain")
     assert plain.bytes.total > 25 * sum(summary["bytes"].values())

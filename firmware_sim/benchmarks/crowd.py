@@ -24,6 +24,9 @@ class _Copying(LocalWork):
     def __init__(self, trainer: LocalWork, answers: dict[tuple[bytes, int], bytes]) -> None:
         self._trainer, self._answers, self._held = trainer, answers, ((), b"")
 
+    def act_as(self, identity: Identity) -> None:
+        self._trainer.act_as(identity)
+
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
         return self._held
