@@ -84,10 +84,18 @@ def test_a_device_install_is_small_and_trains_the_keyboard_in_little_memory(tmp_
     data = max(Path(task.data.train).iterdir(), key=lambda path: path.stat().st_size)
     options = ("--data", data, "--state", tmp_path / "state", "--broker", mosquitto.url, "--name", "pi")
     device = start("device", *options, python=tmp_path / "env/bin/python")
-    assert serve(task, tmp_path / "run", broker=mosquitto.url).updates == 20
-    status = Path(f"/proc/{device.process.pid}/status").read_text()
-    peak, libraries = (1024 * int(re.search(rf"{key}:\s*(\d+)", status)[1]) for key in ("VmHWM", "RssFile"))
-    # How much of each shared library is mapped depends on the kernel's page cache, by 10 MB or so.
+    status, mapped = Path(f"/proc/{device.process.pid}/status"), []
+
+    def read(key):
+        return 1024 * int(re.search(rf"{key}:\s*(\d+)", status.read_text())[1])
+
+    run = serve(
+        task, tmp_path / "run", broker=mosquitto.url, on_round=lambda _: mapped.append(read("RssFile"))
+    )
+    assert run.updates == 20
+    # How much of each shared library is mapped depends on the kernel's page cache, by 10 MB or so, and the
+    # kernel may take pages back after the peak.
+    peak, libraries = read("VmHWM"), max(mapped)
     assert peak - libraries < 60e6
     assert peak < 110e6
 
