@@ -10,15 +10,14 @@ import click
 from . import logs
 from .features import FEATURES
 from .monitoring import dashboard, report
-from .options import json_option, print_json
+from .options import FILE, FOLDER, json_option, print_json
 from .running import Showing, shown
 
 _PATH = click.Path(path_type=Path)
-_FOLDER = click.Path(path_type=Path, file_okay=False)
 _task = click.argument("task", type=_PATH)
 _out = click.option(
     "--out",
-    type=_FOLDER,
+    type=FOLDER,
     required=True,
     metavar="RUN",
     help="The run's folder. If it holds an unfinished run, that resumes.",
@@ -26,11 +25,10 @@ _out = click.option(
 _broker = click.option(
     "--broker", metavar="URL", help="Without enrolment, on this machine: mqtt://127.0.0.1:1883."
 )
-_FILE = click.Path(path_type=Path, dir_okay=False)
 _fleet = click.option(
-    "--fleet", type=_FOLDER, metavar="DIR", help="The folder that `fedling fleet init` made."
+    "--fleet", type=FOLDER, metavar="DIR", help="The folder that `fedling fleet init` made."
 )
-_identity = click.option("--identity", type=_FILE, help="The file that `fedling fleet enroll` wrote.")
+_identity = click.option("--identity", type=FILE, help="The file that `fedling fleet enroll` wrote.")
 _once = click.option(
     "--once", is_flag=True, help="Exit when the run finishes, instead of waiting for the next."
 )
@@ -66,7 +64,7 @@ for command in (*FEATURES, dashboard, report):
 
 @fedling.command()
 @click.argument("name", type=click.Choice(["keyboard", "activity"]), default="keyboard")
-@click.option("--out", type=_FOLDER, metavar="RUN", help="The run's folder.  [default: a new one in runs/]")
+@click.option("--out", type=FOLDER, metavar="RUN", help="The run's folder.  [default: a new one in runs/]")
 @click.option("--rounds", type=click.IntRange(min=1), help="Fewer for a quick look, more for a better model.")
 @shown
 def demo(name: str, out: Path | None, rounds: int | None, showing: Showing) -> None:
@@ -84,7 +82,7 @@ def demo(name: str, out: Path | None, rounds: int | None, showing: Showing) -> N
 
 
 @fedling.command()
-@click.argument("folder", type=_FOLDER, metavar="DIR")
+@click.argument("folder", type=FOLDER, metavar="DIR")
 @click.option(
     "--template",
     type=click.Choice(["table", "keyboard"]),
@@ -152,7 +150,7 @@ def simulate(
 @_out
 @_fleet
 @_broker
-@click.option("--bundle", type=_FILE, help="The task's exported bundle. Serving it needs no TensorFlow.")
+@click.option("--bundle", type=FILE, help="The task's exported bundle. Serving it needs no TensorFlow.")
 @click.option("--stay", is_flag=True, help="After the run, keep handing its model to devices that come.")
 @_wait
 @shown
@@ -168,7 +166,7 @@ def serve(task: Path, out: Path, showing: Showing, **options: Any) -> None:
 
 @fedling.command()
 @_task
-@click.argument("run", type=_FOLDER)
+@click.argument("run", type=FOLDER)
 @json_option
 def finish(task: Path, run: Path, as_json: bool) -> None:
     """Write the Keras and TFLite files for a run's last round."""
@@ -182,7 +180,7 @@ def finish(task: Path, run: Path, as_json: bool) -> None:
 
 
 @fedling.command()
-@click.argument("run", type=_FOLDER)
+@click.argument("run", type=FOLDER)
 @click.argument("round", type=int, required=False)
 @json_option
 def rollback(run: Path, round: int | None, as_json: bool) -> None:
@@ -205,7 +203,7 @@ def rollback(run: Path, round: int | None, as_json: bool) -> None:
 @click.option(
     "--data", type=_PATH, required=True, help="This device's file or folder. It is re-read as it grows."
 )
-@click.option("--state", type=_FOLDER, required=True, help="Where the device keeps its model.")
+@click.option("--state", type=FOLDER, required=True, help="Where the device keeps its model.")
 @_identity
 @_broker
 @click.option("--name", help="This device's name, with --broker.")
@@ -226,7 +224,7 @@ def rollback(run: Path, round: int | None, as_json: bool) -> None:
 @_once
 @_wait
 @click.option(
-    "--allow", type=_FILE, multiple=True, metavar="FILE.py", help="Do the client work that it defines."
+    "--allow", type=FILE, multiple=True, metavar="FILE.py", help="Do the client work that it defines."
 )
 @click.option("--with-parent", is_flag=True, hidden=True)
 def device(require: str, max_celsius: float, with_parent: bool, **options: Any) -> None:

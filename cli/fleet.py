@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
-from .options import json_option, print_json
+from .options import FILE, json_option, print_json
 
-_FILE = click.Path(path_type=Path, dir_okay=False)
 _TEXT = click.File(encoding="utf-8-sig", errors="replace")
 _folder = click.argument("folder", type=click.Path(path_type=Path, file_okay=False), metavar="DIR")
-_key = click.option("--key", type=_FILE, help="The enrolment key.  [default: DIR/enrolment.key]")
+_key = click.option("--key", type=FILE, help="The enrolment key.  [default: DIR/enrolment.key]")
 _days = click.option(
     "--days",
     type=click.IntRange(1, 36_500),

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-_FILE = click.Path(path_type=Path, dir_okay=False)
+from .options import FILE
 
 
 @click.command()
@@ -24,7 +24,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     type=click.Path(path_type=Path),
     help="The run's task, for a practice fleet.  [default: task.toml in or beside RUN]",
 )
-@click.option("--identity", type=_FILE, help="Join the fleet that wrote this file. RUN is then optional.")
+@click.option("--identity", type=FILE, help="Join the fleet that wrote this file. RUN is then optional.")
 @click.option("--broker", metavar="URL", help="Join a run without enrolment, on this machine.")
 @click.option("--name", help="This device's name, with --broker.")
 @click.option(

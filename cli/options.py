@@ -1,6 +1,11 @@
 """Options that several commands share."""
 
+from pathlib import Path
+
 import click
+
+FILE = click.Path(path_type=Path, dir_okay=False)
+FOLDER = click.Path(path_type=Path, file_okay=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 

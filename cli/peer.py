@@ -6,22 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import print_json
+from .options import FILE, FOLDER, print_json
 from .running import Showing, shown
 
 if TYPE_CHECKING:
     from ..experiment import RoundRecord, Task
 
-_FILE = click.Path(path_type=Path, dir_okay=False)
-_FOLDER = click.Path(path_type=Path, file_okay=False)
-
 
 @click.command()
 @click.argument("task", type=click.Path(path_type=Path))
 @click.option(
-    "--out", type=_FOLDER, required=True, metavar="RUN", help="This peer's own folder. It resumes from it."
+    "--out", type=FOLDER, required=True, metavar="RUN", help="This peer's own folder. It resumes from it."
 )
-@click.option("--identity", type=_FILE, help="The file that `fedling fleet enroll` wrote.")
+@click.option("--identity", type=FILE, help="The file that `fedling fleet enroll` wrote.")
 @click.option("--name", help="This peer's name, with --broker on this machine.")
 @click.option(
     "--broker", "brokers", multiple=True, metavar="URL", help="A broker. In gossip, give as many as you like."
@@ -34,12 +31,12 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
 )
 @click.option(
     "--fleet",
-    type=_FOLDER,
+    type=FOLDER,
     metavar="DIR",
     help="Gossip: heed its revocations. Parties: be the enrolled host.",
 )
 @click.option(
-    "--bundle", type=_FILE, help="Gossip: the task's exported bundle, so that it needs no TensorFlow."
+    "--bundle", type=FILE, help="Gossip: the task's exported bundle, so that it needs no TensorFlow."
 )
 @click.option("--require", metavar="LIST", help="Gossip: as for `fedling device`.  [default: charging,cool]")
 @click.option("--wait", is_flag=True, help="Keep trying if no broker is up yet.")

@@ -11,13 +11,12 @@ from ..foundation import Refusal
 from ..protocol.exchange import Exchange
 from ..protocol.frames import Gone
 from ..protocol.identity import WORKERS
-from ..protocol.messages import Decline, Invite, Message, Nudge, Reply, Standing, Status
+from ..protocol.messages import LATE, Decline, Invite, Message, Nudge, Reply, Standing, Status
 from ..protocol.traffic import most_bytes, room_for_parts
 from ..quantization import PatchHistory
 from .bookkeeper import head_for
 from .budget import Budget
 from .calls import Call
-from .quorum import LATE
 from .shards import Shards
 from .switchboard import Heard, Switchboard
 from .tally import Tally

@@ -4,11 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from ..protocol.messages import OUT_OF_TIME
+from ..protocol.messages import LATE, OUT_OF_TIME
 
 MAX_REFUSED_ATTEMPTS = 5
 MAX_FAILED_ATTEMPTS = 1000
-LATE = "it did not answer in time"
 
 
 def is_absence(reason: str) -> bool:

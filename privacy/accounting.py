@@ -1,6 +1,6 @@
 """A run's privacy budget: whom a release may draw, how much noise it needs, and what has been spent.
 
-Two fleets are neighbours if one device has data in only one. Where the coordinator alone knows the sample,
+Neighbouring runs differ by one device contributing zero. Where the coordinator alone knows the sample,
 Poisson sampling amplifies privacy and all devices share one account. Elsewhere each device has its own.
 """
 

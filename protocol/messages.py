@@ -8,6 +8,7 @@ from msgspec import Meta
 MAX_REASON_CHARACTERS = 400
 MAX_HARDWARE_CHARACTERS = 80
 OUT_OF_TIME = "it ran out of time"  # a reason to decline that is no fault
+LATE = "it did not answer in time"
 
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Nonce = Annotated[bytes, Meta(min_length=8, max_length=8)]

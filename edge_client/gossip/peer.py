@@ -11,6 +11,7 @@ from ...federated import LearningState
 from ...foundation import FedlingError, Refusal
 from ...protocol import Identity
 from ...protocol.ledger import Credit, Entry, Opening, next_entry
+from ...protocol.messages import LATE
 from ...protocol.node import Action, Connected, Disconnected, Done, Event, Job, Paused, Received, Timer
 from ...protocol.peer_messages import CHAIN_NAME_BYTES, Entries, Follow, Heads
 from .graph import neighbours_at
@@ -25,7 +26,6 @@ SETTLE_S = 1.5  # peers that start together all begin with the same neighbours
 QUIET_WAIT_S = 3.0
 POLL_S = 0.1
 MAX_STALENESS = 2  # rounds, of a late neighbour's model that is still averaged
-LATE = "it did not answer in time"
 
 
 class Phase(enum.Enum):
