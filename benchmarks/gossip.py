@@ -24,7 +24,7 @@ from fedling.coordinator.fleet.mosquitto import find_mosquitto
 from fedling.edge_client.gossip import Plan
 from fedling.experiment import RunFolder, Task, export, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.firmware_sim.crew import Crew
+from fedling.firmware_sim.executor import Crew
 from fedling.firmware_sim.gossip import Mesh
 from fedling.firmware_sim.simulation import direct_fleet
 from fedling.firmware_sim.virtual_network import VirtualNetwork

@@ -16,8 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from fedling.experiment import Prepared, RunFolder, Task, load_task, prepare
-from fedling.experiment.assets import ROOMY_BYTES, Assets
-from fedling.federated.server_optimizers import Adam
+from fedling.federated.assets import ROOMY_BYTES, Assets
 from fedling.firmware_sim import simulate
 from fedling.models import Keyboard, Trainer
 from fedling.models.data import read_examples
@@ -26,6 +25,7 @@ from fedling.models.keyboard import Vocabulary
 from fedling.models.keyboard.scoring import Score, network_chances
 from fedling.models.keyboard.trigram import Trigram
 from fedling.models.keyboard.vocabulary import RESERVED
+from fedling.models.optimizers import Adam
 
 FOLDERS = {"sotu": "keyboard/data", "shakespeare": "shakespeare"}
 EPOCHS = {"sotu": 10, "shakespeare": 20}  # the better on held-out text, of 10 and 18, and of 7 and 20

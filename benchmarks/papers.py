@@ -19,8 +19,8 @@ import numpy as np
 from fedling.coordinator import Coordinator, Training
 from fedling.experiment import RoundRecord, Task, load_task, prepare
 from fedling.firmware_sim import simulate
-from fedling.firmware_sim.crew import crew
-from fedling.firmware_sim.direct import DirectFleet
+from fedling.firmware_sim.direct_transport import DirectFleet
+from fedling.firmware_sim.executor import crew
 from fedling.firmware_sim.simulation import IN_MEMORY, run_in_memory, virtual_devices
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedling.coordinator.suspicion import Suspicion
+from fedling.coordinator.anomaly_scores import Suspicion
 from fedling.experiment import Task, load_task
-from fedling.experiment.settings.aggregation import AggregationSettings
+from fedling.experiment.task.settings.aggregation import AggregationSettings
 from fedling.federated import Clipped, Contribution, WeightedMean
 from fedling.firmware_sim.audit.poisoning import PoisoningTable, poisoning_table
 from fedling.quantization import Layout, Model, Trained

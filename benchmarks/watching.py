@@ -18,7 +18,7 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from fedling.coordinator import Coordinator, Training
-from fedling.coordinator.watch import Watch
+from fedling.coordinator.status import Watch
 from fedling.experiment.live import Beacon
 from fedling.experiment.monitoring import dashboard
 from fedling.firmware_sim import simulate

@@ -98,7 +98,7 @@ def demo(name: str, out: Path | None, rounds: int | None, showing: Showing) -> N
 )
 def init(folder: Path, template: str) -> None:
     """Write a commented task that runs as it is."""
-    from ..experiment.starter import init, next_steps
+    from ..experiment.starters.starter import init, next_steps
 
     click.echo(next_steps(init(folder, template), template))
 

@@ -27,7 +27,7 @@ def suggest_for_lines(run: Path) -> None:
 
 def serve_keyboard(run: Path | None, require: str | None, options: dict[str, Any]) -> None:
     from ..edge_client.policy import DEFAULT_CONDITIONS, Policy
-    from .keyboard_page import keyboard_page
+    from ..keyboard.page import keyboard_page
 
     conditions = DEFAULT_CONDITIONS if require is None else require.lower().replace(",", " ").split()
     policy = Policy([name for name in conditions if name != "nothing"])

@@ -9,7 +9,7 @@ from .options import FOLDER, json_option, print_json
 
 if TYPE_CHECKING:
     from ..experiment.ledger_check import LedgerReport
-    from ..experiment.ledger_credit import DeviceCredit
+    from ..ledger.credit import DeviceCredit
 
 MAX_ROWS = 50
 

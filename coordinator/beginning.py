@@ -2,10 +2,10 @@
 
 import os
 
-from ..experiment.assets import Assets
 from ..experiment.preparation import Prepared
 from ..experiment.run_folder import Checkpoint
 from ..federated import LearningProcess, layout_of
+from ..federated.assets import Assets
 from ..quantization import Pace
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import msgspec
 
 from ..experiment import RunFolder
-from ..experiment.assets import Assets
-from ..experiment.task import CompressionSettings
+from ..experiment.task.task import CompressionSettings
+from ..federated.assets import Assets
 from ..foundation import FedlingError, StoredFormat
 
 HOUR_S = 3600

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..experiment.run_folder import Checkpoint
 from ..federated.clustering import MAX_CLUSTERS, find_centres
-from .calls import Audience, Whom
+from .transport import Audience, Whom
 
 log = logging.getLogger(__name__)
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Generator
 
-from ..experiment.task import Task
+from ..experiment.task.task import Task
 from ..federated import Aggregate
 from ..federated.aggregation import State
-from ..federated.shared_grid import SharedGrid
+from ..federated.private.secagg_quantizer import SharedGrid
 from ..foundation import digest
 from ..privacy import Lanes
-from .calls import Call, Outcome
-from .hidden_sums import Gathering
+from .secagg import Gathering
+from .transport import Call, Outcome
 
 BITS_A_WEIGHT = 4.0
 

@@ -9,12 +9,12 @@ from ..experiment.live import beacon, read_devices
 from ..foundation import FedlingError, PathLike, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
 from ..protocol.identity import COORDINATOR, WORKERS, issue_card, worker_name
+from .client_registry import Revoked
+from .coordinator import Coordinator
 from .fleet import Fleet
-from .roster import Revoked
-from .rounds import Coordinator
+from .status import Watch
 from .training import OnRound, Training
-from .watch import Watch
-from .worker import Worker
+from .workers.worker import Worker
 
 log = logging.getLogger(__name__)
 

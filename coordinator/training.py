@@ -9,7 +9,6 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from ..experiment.assets import Assets
 from ..experiment.preparation import Prepared
 from ..experiment.run_folder import RoundRecord, RunFolder
 from ..federated import (
@@ -29,23 +28,24 @@ from ..federated import (
     federated_map,
     federated_value,
 )
+from ..federated.assets import Assets
 from ..federated.clustering import ByDevice, DataSketch, HardwareClass
-from ..federated.private_mean import Scores
+from ..federated.private.dp_mean import Scores
 from ..federated.spread import Spread, from_unit, main_metric
 from ..federated.work import Score
 from ..foundation import FedlingError
 from ..models.data import feature_moments, scaling_from
 from ..privacy.release import BudgetSpent
 from ..protocol import Identity
-from ..protocol.badge import Badges
 from ..protocol.messages import Card
+from ..protocol.peer_certificates import Badges
 from ..quantization import Model, Pace
+from .anomaly_scores import Suspicion
 from .beginning import first_checkpoint
-from .bookkeeper import Bookkeeper
-from .calls import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
 from .clusters import each_cluster, with_devices
-from .guardian import Guardian
-from .suspicion import Suspicion
+from .ledger_writer import Bookkeeper
+from .private_sum import Guardian
+from .transport import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
 
 log = logging.getLogger(__name__)
 

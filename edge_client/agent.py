@@ -12,7 +12,7 @@ from ..protocol.topics import check_name
 from .device import Device
 from .local_work import LocalWork
 from .policy import Hindrance, Policy, watching
-from .state import StateFolder
+from .state_folder import StateFolder
 
 TRAINING_NICENESS = 10
 

@@ -12,7 +12,7 @@ from ..models.data.reader import read_file
 from ..models.inference import TfliteModel
 from ..models.keyboard import Keyboard
 from ..models.standalone import standalone_tflite
-from .state import Held, StateFolder
+from .state_folder import Held, StateFolder
 
 SHARD_BYTES = 256 * 1024  # examples are added to one file until it is this large
 

@@ -25,9 +25,9 @@ from ..protocol.node import Action, Done, Event, Job, Paused, Publish, Received
 from ..protocol.roll_call import Respondent
 from ..protocol.traffic import exchange_bytes, room_for_parts
 from ..protocol.transfers import Delivery
+from .client_update import Declined
 from .hardware import describe_hardware, installed_version
 from .local_work import OutOfStep
-from .piece import Declined
 
 log = logging.getLogger(__name__)
 

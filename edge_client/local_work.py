@@ -9,23 +9,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..experiment.assets import Assets
-from ..experiment.ledger_file import keep_head
 from ..federated import Client, ClientWork, Keep, LocalResult, Order
-from ..federated.guard import Guard, Step, terms_of
+from ..federated.assets import Assets
 from ..federated.order import NO_RESULT
+from ..federated.private.spec import Guard, Step, terms_of
 from ..foundation import FedlingError, Refusal
+from ..ledger.file import keep_head
 from ..models.data import DataError, Source
 from ..protocol import Identity
-from ..protocol.badge import Verify
 from ..protocol.keys import verify
 from ..protocol.messages import OUT_OF_TIME, Invite
+from ..protocol.peer_certificates import Verify
 from ..quantization import Model, apply_patch
-from .discretion import Discretion, Withheld
+from .client_update import DIVERGED, Declined, Piece, Worked, do
 from .error_feedback import CarriedError
 from .hardware import hardware_class
-from .piece import DIVERGED, Declined, Piece, Worked, do
-from .state import Held, StateFolder
+from .privacy_policy import Discretion, Withheld
+from .state_folder import Held, StateFolder
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from .finishing import finish, finish_run
 from .preparation import Prepared, export, prepare
 from .run_folder import RoundRecord, RunFolder, Summary
-from .starter import init
-from .task import Task
-from .task_file import TaskLike, load_task
+from .starters.starter import init
+from .task.file import TaskLike, load_task
+from .task.task import Task
 
 __all__ = [
     "Prepared",

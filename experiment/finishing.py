@@ -6,15 +6,15 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from ..federated.assets import Assets
 from ..foundation import FedlingError, PathLike, locked
 from ..models.keras_export import final_files, tflite_metrics
 from ..models.keyboard import VOCABULARY_FILE
 from ..models.standalone import standalone_tflite
 from ..protocol import Traffic
-from .assets import Assets
 from .preparation import Prepared, prepare
 from .run_folder import KERAS_FILES, Checkpoint, RoundRecord, RunFolder, Summary
-from .task_file import TaskLike
+from .task.file import TaskLike
 
 
 def finish(task: TaskLike, run: PathLike) -> Summary:

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import msgspec
 
+from ..federated.assets import Assets
 from ..foundation import FedlingError, PathLike, Refusal, StoredFormat
+from ..ledger.chain import CheckedChain
+from ..ledger.credit import Claim, DeviceCredit, share_out
+from ..ledger.entries import HEAD_BYTES, Entry, Fork, Head, Opening, Signer, head_text
+from ..ledger.file import HEAD_FILE, LEDGER_FILE, ChainFile, read_heads
+from ..ledger.replicas import ReplicaFolder, chain_name
 from ..protocol.identity import COORDINATOR
-from ..protocol.ledger import HEAD_BYTES, Entry, Head, Opening, Signer, head_text
-from ..protocol.peer_messages import Fork
 from ..protocol.refusal_log import printable
-from .assets import Assets
-from .ledger_chain import CheckedChain
-from .ledger_credit import Claim, DeviceCredit, share_out
-from .ledger_file import HEAD_FILE, LEDGER_FILE, ChainFile, read_heads
-from .replica_folder import ReplicaFolder, chain_name
 from .run_folder import Checkpoint, RunFolder
 
 MAX_PROBLEMS = 50

@@ -31,11 +31,11 @@ def as_svg(axes: "Axes") -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def render(template: str, **values: Any) -> str:
-    """Fill a template of this folder. Text in `values` is escaped."""
+def render(template: Path, **values: Any) -> str:
+    """Fill a template, which may extend `page.html.jinja`. Text in `values` is escaped."""
     import jinja2
 
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["bytes"] = byte_size
-    return environment.get_template(template).render(values)
+    return environment.get_template(template.name).render(values)

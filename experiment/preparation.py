@@ -5,16 +5,16 @@ from pathlib import Path
 
 import msgspec
 
+from ..federated.assets import Reading
 from ..federated.personalization import Personal, tensors_of
 from ..foundation import FedlingError, PathLike, digest
 from ..models.bundle import Export
 from ..models.data import Schema, read_examples, resolve_schema
 from ..models.examples import Examples
 from ..models.keras_export import ModelSource, export_source
-from .assets import Reading
-from .settings import parties
-from .task import Task
-from .task_file import TaskLike, load_task
+from .task.file import TaskLike, load_task
+from .task.settings import parties
+from .task.task import Task
 
 # A run may resume with these changed.
 _FREE_KEYS = {

@@ -13,8 +13,8 @@ import msgspec
 from ..federated import LearningState
 from ..federated.spread import Spread
 from ..foundation import FedlingError, StoredFormat, locked, write_atomically
+from ..ledger.entries import Head
 from ..protocol import Keys, Traffic
-from ..protocol.ledger import Head
 from ..quantization import Model
 from .earlier_rounds import EarlierRounds
 

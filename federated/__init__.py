@@ -1,8 +1,10 @@
 """Federated computations in the style of TensorFlow Federated: placements, operators, stages, recipes."""
 
+from ..models.optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
 from .aggregation import Accumulator, Aggregate, Aggregator, Compressed, WeightedMean
-from .agnostic import Agnostic
-from .clipping import Clipped
+from .aggregators.agnostic import Agnostic
+from .aggregators.clipping import Clipped
+from .aggregators.rules import RULES
 from .contribution import Contribution
 from .learning_process import (
     LearningProcess,
@@ -30,9 +32,7 @@ from .operators import (
 )
 from .order import Order
 from .own_work import client_work
-from .rules import RULES
 from .schedules import Schedule
-from .server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam, Momentum, Sgd, Yogi
 from .upload import Upload
 from .work import (
     Client,

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 
 from ..foundation import FedlingError
+from ..models.optimizers import Adam, ServerOptimizer, Sgd
 from ..quantization import PRESETS, Compression, Downlink, Model, Pace, Progress, Space, length
 from .aggregation import Aggregate, Aggregator, Compressed, State, WeightedMean
-from .clipping import Clipped
+from .aggregators.clipping import Clipped
 from .operators import AtClients, federated_aggregate, federated_broadcast, federated_map, federated_value
 from .schedules import Schedule
-from .server_optimizers import Adam, ServerOptimizer, Sgd
 from .work import ClientWork, FullGradient, LocalSgd
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from ..foundation import FedlingError
 from ..quantization import Model
 from .aggregation import Aggregate, Aggregator, State, WeightedMean
-from .guard import Guard
 from .order import AnyWork, Order
+from .private.spec import Guard
 from .upload import Upload
 from .work import ClientWork
 

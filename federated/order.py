@@ -12,9 +12,9 @@ from ..models.bundle import Bundle
 from ..quantization import Delta, Layout, SubModel, Trained, cut, floats
 from .clustering import DataSketch, HardwareClass
 from .contribution import Contribution
-from .guard import Guard, Step
 from .own_work import OwnWork
-from .private_mean import Scores
+from .private.dp_mean import Scores
+from .private.spec import Guard, Step
 from .upload import Upload
 from .work import Evaluate, FeatureMoments, FullGradient, Keep, LocalResult, LocalSgd, Score
 

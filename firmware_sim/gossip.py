@@ -12,21 +12,21 @@ import msgspec
 import numpy as np
 
 from ..coordinator import OnRound
-from ..edge_client.gossip import Learner, Peer, Plan, records
+from ..edge_client.client_update import do
+from ..edge_client.gossip import Learner, Peer, Plan, replica_store
 from ..edge_client.gossip.agent import live, rows
+from ..edge_client.gossip.endpoint import PURPOSES
 from ..edge_client.gossip.peer import Step
-from ..edge_client.gossip.post import PURPOSES
-from ..edge_client.piece import do
 from ..experiment import RoundRecord, RunFolder, Summary, Task, finish_run, prepare
 from ..experiment.live import beacon
-from ..experiment.settings.gossip import MAX_PEERS
+from ..experiment.task.settings.gossip import MAX_PEERS
 from ..federated.spread import is_share, main_metric
 from ..foundation import FedlingError, PathLike, locked
+from ..ledger.entries import CHAIN_NAME_BYTES
 from ..models.data import Source, device_sources
 from ..protocol import Broker, Identity, Keys, MqttDriver, Traffic
-from ..protocol.peer_messages import CHAIN_NAME_BYTES
-from .attacks import Adversary
-from .crew import Crew, crew
+from .attacks.adversary import Adversary
+from .executor import Crew, crew
 from .gossip_snapshot import SNAPSHOT, Snapshot, StoredPeer, Tally
 from .simulation import IN_MEMORY, check_data
 from .virtual_network import VirtualNetwork
@@ -82,7 +82,7 @@ class Mesh:
         stored, self._file = folder.resume(fingerprint), folder.path / "peers"
         if stored and not self._file.exists():
             raise FedlingError(f"{self._file} is missing, so this run cannot go on. Choose another folder.")
-        self.checkpoint = records.first_checkpoint(plan, fingerprint)
+        self.checkpoint = replica_store.first_checkpoint(plan, fingerprint)
         if stored:
             self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.space))
         snapshot = SNAPSHOT.read(self._file) if stored else Snapshot()
@@ -99,7 +99,7 @@ class Mesh:
             start = known and known.start(plan)
             self.peers[name] = peer = Peer(identity, plan, learner, start, expected=2, on_step=self._note)
             if name == self._honest[0]:
-                self.reporter, self._books = peer, records.Books(folder, identity.keys, plan.run)
+                self.reporter, self._books = peer, replica_store.Books(folder, identity.keys, plan.run)
                 if stored:
                     self._books.load(peer.replica)
                 else:
@@ -168,7 +168,7 @@ class Mesh:
         # Without a test file, each is scored on the data of a few peers, so that this stays linear.
         learners = [peer.learner for peer in peers[:: math.ceil(len(peers) / 10)]]
         scoring = [
-            functools.partial(records.metrics_of, plan, peer.start.state, learners)
+            functools.partial(replica_store.metrics_of, plan, peer.start.state, learners)
             for peer in peers[:: math.ceil(len(peers) / MAX_SCORED_PEERS)]
         ]
         scores = [score for found in self._workers.run(scoring) if (score := found.get(metric)) is not None]
@@ -225,14 +225,14 @@ class Mesh:
             clipped=sorted(set(tally.clipped)),
             train_loss=float(np.mean(sorted(tally.losses))) if tally.losses else None,
             measurements=self._measurements(),
-            metrics=self._metrics() if records.is_evaluated(plan, round) else {},
+            metrics=self._metrics() if replica_store.is_evaluated(plan, round) else {},
             bytes=self._bytes(),
             first_download_bytes=0,
             elapsed_s=time.monotonic() - self._began_s,
         )
         self._folder.record(record)
         state = self.reporter.start.state
-        self.checkpoint = records.checkpoint_after(
+        self.checkpoint = replica_store.checkpoint_after(
             self.checkpoint, plan, state, record, tally.names, last.head
         )
         self._idle_rounds = self._idle_rounds + 1 if len(tally.names) < len(self._honest) / 4 else 0
@@ -247,11 +247,13 @@ class Mesh:
 
     def _metrics(self) -> dict[str, float | None]:
         learners = (self.peers[name].learner for name in self._honest)
-        return records.metrics_of(self._plan, self.reporter.start.state, learners)
+        return replica_store.metrics_of(self._plan, self.reporter.start.state, learners)
 
     def _traffic(self) -> dict[str, int]:
         """Since the run began, by purpose and direction."""
-        totals = {p: records.total(peer.post.traffic[p] for peer in self.peers.values()) for p in PURPOSES}
+        totals = {
+            p: replica_store.total(peer.post.traffic[p] for peer in self.peers.values()) for p in PURPOSES
+        }
         return {
             f"{purpose} {side}": getattr(total, side) + self._totals.get(f"{purpose} {side}", 0)
             for purpose, total in totals.items()
@@ -279,5 +281,5 @@ class Mesh:
         snapshot = Snapshot(peers, dict(self._tallies), self._totals | self._traffic())
         SNAPSHOT.write(self._file, snapshot, private=True)
         self._books.writer(self.reporter.replica)(None)
-        records.commit(self._folder, self._plan, self.checkpoint)
+        replica_store.commit(self._folder, self._plan, self.checkpoint)
         self._stored_s = time.monotonic()

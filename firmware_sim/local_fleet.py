@@ -17,7 +17,7 @@ from ..experiment import Summary, Task, TaskLike, load_task, prepare
 from ..foundation import FedlingError, PathLike, did_you_mean
 from ..models.data import DataSource, Source, device_sources
 from ..protocol import Broker, MqttDriver
-from .attacks import Adversary
+from .attacks.adversary import Adversary
 from .demo_tasks import DEMOS, write_demo_task
 from .simulation import IN_MEMORY, check_data, virtual_devices
 

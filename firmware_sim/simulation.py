@@ -14,10 +14,10 @@ from ..models.data import Source, device_sources
 from ..protocol import Broker, Identity, Keys, Node
 from ..protocol.keys import verify
 from ..protocol.topics import check_name
-from .attacks import Adversary
-from .crew import Crew, Elsewhere, crew
-from .direct import DirectFleet
-from .modelled_device import ModelledDevice
+from .attacks.adversary import Adversary
+from .devices.modelled_device import ModelledDevice
+from .direct_transport import DirectFleet
+from .executor import Crew, Elsewhere, crew
 from .virtual_network import VirtualNetwork
 
 IN_MEMORY = Broker("127.0.0.1", 1883)  # only its topics are used

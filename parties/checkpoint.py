@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..federated.server_optimizers import Adam
 from ..foundation import FedlingError, StoredFormat
 from ..models.data import Scaling
+from ..models.optimizers import Adam
 from ..models.split_trainer import Backward, SplitTrainer
 from ..protocol import Traffic
 from .coding import check_converges

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..experiment.task import CompressionSettings
+from ..experiment.task.task import CompressionSettings
 from ..foundation import FedlingError, Refusal
 from ..models.bundle import Bundle
 from ..quantization import Float32Uplink, Layout, Trained, Uplink, floats

@@ -5,16 +5,16 @@ import math
 import os
 
 from ..coordinator import OnRound
-from ..coordinator.bookkeeper import Bookkeeper
-from ..coordinator.roster import Revoked
-from ..coordinator.switchboard import Heard, Switchboard
-from ..coordinator.tally import receipt_for
+from ..coordinator.client_registry import Revoked
+from ..coordinator.endpoint import Heard, Switchboard
+from ..coordinator.ledger_writer import Bookkeeper
+from ..coordinator.replies import receipt_for
 from ..experiment import RoundRecord
 from ..foundation import FedlingError, Refusal, pack, unpack
+from ..ledger.entries import Receipt
 from ..protocol import Identity, Traffic, frames
 from ..protocol.exchange import Exchange
 from ..protocol.keys import seal
-from ..protocol.ledger import Receipt
 from ..protocol.messages import Decline, Invite, Message, Nudge, Reply, Standing, Status
 from ..protocol.node import Action, Connected, Disconnected, Done, Event, Job, Received, Timer
 from ..protocol.refusal_log import printable

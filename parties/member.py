@@ -11,9 +11,9 @@ import numpy as np
 
 from ..coordinator import OnRound
 from ..edge_client import Device
-from ..edge_client.piece import Declined
-from ..experiment.ledger_file import keep_head
+from ..edge_client.client_update import Declined
 from ..foundation import FedlingError, Refusal, pack, unpack
+from ..ledger.file import keep_head
 from ..protocol import Identity
 from ..protocol.messages import Invite
 from ..quantization import floats

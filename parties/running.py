@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..coordinator import Fleet, OnRound
-from ..coordinator.roster import Revoked
+from ..coordinator.client_registry import Revoked
 from ..experiment import RoundRecord, Summary, Task, TaskLike, load_task
 from ..experiment.live import Live, Progress, beacon
-from ..experiment.settings.parties import KINDS
+from ..experiment.task.settings.parties import KINDS
 from ..foundation import FedlingError, PathLike, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
 from ..protocol.identity import COORDINATOR, issue_card

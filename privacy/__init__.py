@@ -1,5 +1,5 @@
 """Masking, secret sharing, noise, accounting and encrypted sums. A device imports only what a round needs."""
 
-from .lanes import Lanes, LaneShape
+from .modular_vector import Lanes, LaneShape
 
 __all__ = ["LaneShape", "Lanes"]

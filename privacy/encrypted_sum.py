@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import Meta
 
 from ..foundation import Refusal
-from .lanes import Lanes, LaneShape
-from .letters import read, write
+from .modular_vector import Lanes, LaneShape
+from .secagg_messages import read, write
 
 # 120 bits of modulus, where 128-bit security allows 218. The noise leaves room for 2**12 terms.
 _SLOTS, _PRIME_BITS, _PLAIN_MODULUS = 8192, [40, 40, 40], 576_460_752_303_210_497

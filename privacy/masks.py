@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from ..foundation import Refusal
-from .lanes import Lanes, LaneShape
+from .modular_vector import Lanes, LaneShape
 
 
 def derive(secret: bytes, purpose: bytes, context: bytes) -> bytes:

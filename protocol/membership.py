@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from ..foundation import FedlingError, Refusal
 from . import frames
-from .allegiance import Allegiance
 from .identity import COORDINATOR, Identity
+from .leader_tracker import Allegiance
 from .messages import MAX_HARDWARE_CHARACTERS, Announce, Dismiss, Message, Rejoin, Standing, Status, Welcome
 from .node import Connected, Event, Publish, Received, Timer
 from .refusal_log import RefusalLog, printable

@@ -2,16 +2,16 @@
 
 from . import steps
 from .codecs import AnyUplink
-from .downlink import Downlink, Pace, Progress
 from .dropout import SubModel, cut
 from .grid import Space
 from .importance import IMPORTANCE
 from .layout import Delta, Layout, length
+from .model_publisher import Downlink, Pace, Progress
 from .origin import decode_origin
 from .patch_history import Patch, PatchHistory
 from .presets import PRESETS, Compression, auto
 from .published_model import Model, apply_patch
-from .uplink import Float32Uplink, Trained, Uplink, floats
+from .update_codec import Float32Uplink, Trained, Uplink, floats
 
 __all__ = [
     "IMPORTANCE",

@@ -2,6 +2,6 @@
 
 from .baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
 from .pruning import Carried, Sampled
-from .uplink import Float32Uplink
+from .update_codec import Float32Uplink
 
 AnyUplink = Float32Uplink | Sampled | Carried | Float16 | EightBit | Qsgd | TopK | SparseTernary | EliasGamma

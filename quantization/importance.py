@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .layout import Layout
-from .uplink import Trained
+from .update_codec import Trained
 
 
 def magnitude(trained: Trained, layout: Layout) -> np.ndarray:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .codecs import AnyUplink
-from .downlink import Downlink, Pace
 from .importance import IMPORTANCE
 from .layout import Layout
+from .model_publisher import Downlink, Pace
 from .pruning import Carried, Sampled
 from .tracking import TrackingDownlink, precision_for
-from .uplink import Float32Uplink
+from .update_codec import Float32Uplink
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from . import entropy_coding, rotation, rounding, steps
 from .importance import IMPORTANCE
 from .layout import Delta, Layout
 from .low_rank import MAX_SHIFT, Terms, find_terms
-from .uplink import Trained, Uplink
+from .update_codec import Trained, Uplink
 
 MAX_RANK = 8
 MAX_COARSENESS = 96

@@ -13,7 +13,7 @@ from .codecs import AnyUplink
 from .dropout import SubModel
 from .grid import Grid, Space
 from .layout import Delta, Layout
-from .uplink import Uplink, floats
+from .update_codec import Uplink, floats
 
 
 class Trail(msgspec.Struct, frozen=True):

@@ -6,11 +6,11 @@ import numpy as np
 
 from ..foundation import FedlingError
 from . import steps
-from .downlink import Downlink, Memory, Pace, Progress
 from .dropout import SubModel, hidden_layers
 from .grid import Factors, Grid, Space
 from .layout import Layout
 from .low_rank import MAX_FACTOR, MAX_SHIFT, Terms, find_terms
+from .model_publisher import Downlink, Memory, Pace, Progress
 from .origin import encode_origin
 from .published_model import Model
 from .rounding import MAX_LEVEL, dead_zone, sparse_dead_zone

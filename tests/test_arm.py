@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedling.coordinator import serve
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import load_task
 from fedling.firmware_sim import simulate
 

@@ -17,11 +17,11 @@ from ...protocol import Broker, Identity, Keys, MqttDriver
 from ...protocol.node import Paused
 from ...protocol.topics import check_name
 from ..agent import TRAINING_NICENESS
-from ..piece import DIVERGED
+from ..client_update import DIVERGED
 from ..policy import Hindrance, Policy, watching
 from .learner import Learner, Plan
 from .peer import Peer, Start, Step
-from .records import Books, checkpoint_after, commit, first_checkpoint, is_evaluated, metrics_of, total
+from .replica_store import Books, checkpoint_after, commit, first_checkpoint, is_evaluated, metrics_of, total
 
 log = logging.getLogger(__name__)
 

@@ -17,17 +17,17 @@ import msgspec
 import numpy as np
 
 from ...experiment import Prepared
-from ...experiment.assets import Assets
 from ...federated import Aggregate, Evaluate, FeatureMoments, LearningState, Order, Setting, layout_of
+from ...federated.assets import Assets
 from ...federated.contribution import Contribution
 from ...federated.upload import Upload
 from ...federated.work import ClientWork
 from ...foundation import FedlingError, Refusal, digest
+from ...ledger.entries import Entry
 from ...models.data import DataError, Scaling, Source, scaling_from
-from ...protocol.ledger import Entry
 from ...quantization import Delta, Float32Uplink, Model, Pace
+from ..client_update import DIVERGED, Declined, Piece, Worked, do
 from ..hardware import hardware_class
-from ..piece import DIVERGED, Declined, Piece, Worked, do
 
 SCALING_ROUNDS = 20  # in which peers also average their feature sums
 _MOMENTS_FACTOR = 1024  # so that an average of counts stays above 1

@@ -14,14 +14,14 @@ import numpy as np
 
 from ...federated import FeatureMoments
 from ...foundation import Refusal, unpack
+from ...ledger.entries import Entry
 from ...protocol import frames
 from ...protocol.keys import seal
-from ...protocol.ledger import Entry
-from ...protocol.peer_messages import Follow, Pending, Share, Unfollow
 from ...protocol.transfers import Delivery, Transfers
 from ...quantization import Model, PatchHistory, apply_patch, floats
+from .endpoint import Letter, Post
 from .learner import SCALING_ROUNDS, Plan, Theirs
-from .post import Letter, Post
+from .messages import Follow, Pending, Share, Unfollow
 from .replica import Replica
 
 MAX_UNANSWERED = 3  # requests, after which a neighbour counts as gone

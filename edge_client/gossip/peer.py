@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from ...federated import LearningState
 from ...foundation import FedlingError, Refusal
+from ...ledger.entries import CHAIN_NAME_BYTES, Credit, Entry, Opening, next_entry
 from ...protocol import Identity
-from ...protocol.ledger import Credit, Entry, Opening, next_entry
 from ...protocol.messages import LATE
 from ...protocol.node import Action, Connected, Disconnected, Done, Event, Job, Paused, Received, Timer
-from ...protocol.peer_messages import CHAIN_NAME_BYTES, Entries, Follow, Heads
+from .endpoint import Post
 from .graph import neighbours_at
 from .learner import Learned, Learner, Plan, Theirs
+from .messages import Entries, Follow, Heads
 from .neighbours import MAX_UNANSWERED, Neighbours, Taken
-from .post import Post
 from .replica import Replica
 
 log = logging.getLogger(__name__)

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...experiment.settings.gossip import MAX_PEERS
+from ...experiment.task.settings.gossip import MAX_PEERS
 from ...foundation import Refusal
+from ...ledger.entries import CHAIN_NAME_BYTES, Entry, Fork, Signer
 from ...protocol import Identity
 from ...protocol.frames import CHUNK_BYTES
-from ...protocol.ledger import Entry, Signer
-from ...protocol.peer_messages import CHAIN_NAME_BYTES, Entries, Fork, Heads
+from .messages import Entries, Heads
 
 log = logging.getLogger(__name__)
 

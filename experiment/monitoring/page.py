@@ -15,7 +15,7 @@ from ..run_folder import Summary
 from .run_view import RunView
 
 _HERE = Path(__file__).parent
-_TEMPLATE = "monitoring/dashboard.html.jinja"
+_TEMPLATE = _HERE / "dashboard.html.jinja"
 _OWN_SCRIPTS = ("text.js", "charts.js", "devices.js", "dashboard.js")
 
 

@@ -8,8 +8,8 @@ import msgspec
 from ...experiment import Task, TaskLike, load_task
 from ...federated import RULES
 from ...foundation import FedlingError, PathLike, locked
-from ..attacks import ATTACKS
-from ..crew import crew
+from ..attacks.adversary import ATTACKS
+from ..executor import crew
 from .choices import chosen
 from .defences import DEFAULT_EPSILON, auditable, defences_for
 from .findings import Audit, Finding

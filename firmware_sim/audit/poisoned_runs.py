@@ -11,17 +11,17 @@ import numpy as np
 from ... import federated
 from ...coordinator import Coordinator, Training
 from ...experiment import Task, load_task, prepare
-from ...experiment.assets import Assets
-from ...experiment.settings.aggregation import TOLD_RULES
-from ...experiment.settings.simulation import WITHOUT_STRENGTH, SimulationSettings
+from ...experiment.task.settings.aggregation import TOLD_RULES
+from ...experiment.task.settings.simulation import WITHOUT_STRENGTH, SimulationSettings
+from ...federated.assets import Assets
 from ...federated.spread import main_metric
 from ...foundation import FedlingError, digest, read_json, write_json
 from ...models.data import device_sources, split_holdout
 from ...models.examples import Examples, concatenate
 from ...protocol import Identity, Keys
 from ...protocol.identity import COORDINATOR
-from ..attacks import ATTACKS, Adversary
-from ..crew import Crew
+from ..attacks.adversary import ATTACKS, Adversary
+from ..executor import Crew
 from ..simulation import IN_MEMORY, check_data, direct_fleet, run_in_memory, virtual_devices
 
 
@@ -54,7 +54,8 @@ class Runs:
                 for one in self._sources.values()
             ]
         )
-        code = [*Path(federated.__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("attack*.py")]
+        folders = Path(federated.__file__).parent, Path(__file__).parents[1] / "attacks"
+        code = [file for folder in folders for file in folder.rglob("*.py")]
         self._identity = digest(
             msgspec.json.encode((prepared.fingerprint(), data)),
             *(array.tobytes() for array in self._test.x + self._test.y),

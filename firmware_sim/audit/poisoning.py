@@ -8,11 +8,11 @@ from statistics import fmean
 import msgspec
 
 from ...experiment import TaskLike, load_task
-from ...experiment.settings.simulation import SimulationSettings
+from ...experiment.task.settings.simulation import SimulationSettings
 from ...federated import RULES
 from ...federated.spread import is_share
 from ...foundation import FedlingError
-from ..attacks import ATTACKS
+from ..attacks.adversary import ATTACKS
 from .choices import chosen
 from .poisoned_runs import Run, Runs
 from .quiet import quietly

@@ -110,7 +110,7 @@ def _doubts(finding: Finding) -> Iterator[str]:
 def write_report(audit: Audit, pictures: Mapping[str, Picture | None], out: Path) -> None:
     """`pictures` are by heading. They show devices' data, so only its owner may read the page."""
     page = render(
-        "audit.html.jinja",
+        Path(__file__).with_name("audit.html.jinja"),
         audit=audit,
         overviews=overviews(audit),
         notes=notes(audit),

@@ -9,7 +9,7 @@ from typing import Any
 from ...experiment import Task
 from ...federated.spread import main_metric
 from ...foundation import FedlingError
-from ..crew import Crew
+from ..executor import Crew
 from . import gradient_inversion, membership, model_inversion, typed_words
 from .defences import CONTROL, Defence
 from .findings import Finding, Score, Standing, Unsuited

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...experiment.assets import Assets
+from ...federated.assets import Assets
 from ...models.examples import Examples
 from ...quantization.projection import Projection, padded_size
 

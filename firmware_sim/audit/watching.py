@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from ...coordinator import Training
-from ...coordinator.calls import Call, Outcome
+from ...coordinator.transport import Call, Outcome
 from ...experiment import Task
-from ...experiment.assets import Assets
 from ...federated import Accumulator, Contribution, Order
 from ...federated.aggregation import State
-from ...federated.private_mean import PrivateMean
-from ...federated.server_optimizers import ServerOptimizer
+from ...federated.assets import Assets
+from ...federated.private.dp_mean import PrivateMean
 from ...foundation import FedlingError
 from ...models.bundle import Bundle
 from ...models.data import Schema, Source
 from ...models.examples import Examples, Signature
-from ..crew import Crew
-from ..direct import DirectFleet
+from ...models.optimizers import ServerOptimizer
+from ..direct_transport import DirectFleet
+from ..executor import Crew
 from .subject import ATTACKERS, KEPT, Subject
 from .view import Rotation, View
 

@@ -16,9 +16,9 @@ import msgspec
 from ...experiment import Task, TaskLike, load_task, prepare
 from ...federated.spread import main_metric
 from ...foundation import FedlingError, PathLike, did_you_mean
-from ..crew import dask_client
+from ..executor import dask_client
 from .methods import METHODS, OURS, REFERENCE
-from .race import WINDOW, Goal, Race, Result
+from .sweep import WINDOW, Goal, Race, Result
 from .trial import Setup
 
 log = logging.getLogger(__name__)

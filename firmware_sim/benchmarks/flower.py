@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ...foundation import FedlingError
 from ...models import zoo
-from .arena import BATCH_SIZE, CLASSES, DEVICES, FEATURES, LEARNING_RATE, LOCAL_EPOCHS, Arena
 from .processes import Child, free_ports, listens
+from .workload import BATCH_SIZE, CLASSES, DEVICES, FEATURES, LEARNING_RATE, LOCAL_EPOCHS, Arena
 
 
 def flower_modes(given: Path) -> dict[str, Callable[[Arena], list[Child]]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...coordinator.switchboard import take_frame
-from ...coordinator.tally import Tally
+from ...coordinator.endpoint import take_frame
+from ...coordinator.replies import Tally
 from ...federated import Clipped, Compressed, LocalResult, LocalSgd, Order, WeightedMean, layout_of
 from ...models.bundle import Export
 from ...models.examples import Examples

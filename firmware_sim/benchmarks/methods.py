@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...quantization import PRESETS, AnyUplink, Compression, Downlink
 from ...quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
-from ...quantization.coded_downlink import CodedDownlink
+from ...quantization.baselines.codec_publisher import CodedDownlink
 
 OURS, REFERENCE = "Fedling", "float32"
 

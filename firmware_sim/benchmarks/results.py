@@ -11,10 +11,10 @@ import msgspec
 from ...experiment.pages import as_svg, new_plot, render
 from ...foundation import PathLike, byte_size, duration, write_atomically
 from ...foundation.spreadsheets import as_text
-from ..links import LINKS
+from ..devices.links import LINKS
 from .bandwidth import Comparison
 from .methods import METHODS, OURS
-from .race import Result, Standing
+from .sweep import Result, Standing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,7 +40,9 @@ def write_results(comparisons: Sequence[Comparison], out: PathLike) -> None:
         "results.json": msgspec.json.format(
             msgspec.json.encode({"format": 1, "results": records, "comparisons": comparisons})
         ),
-        "report.html": render("bandwidth.html.jinja", sections=sections, links=LINKS).encode(),
+        "report.html": render(
+            Path(__file__).with_name("bandwidth.html.jinja"), sections=sections, links=LINKS
+        ).encode(),
     }
     for name, content in files.items():
         write_atomically(Path(out, name), content)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from ...coordinator import embedded_broker
 from ...foundation import FedlingError
-from .arena import BATCH_SIZE, DEVICES, LEARNING_RATE, LOCAL_EPOCHS, Arena, open_arena
 from .flower import flower_modes
 from .gated_coordinator import start_coordinator
 from .metering import TreeMeter
 from .processes import FEDLING, PATIENCE_S, Child
+from .workload import BATCH_SIZE, DEVICES, LEARNING_RATE, LOCAL_EPOCHS, Arena, open_arena
 
 SLOW_ROUNDS = 4  # of Flower's default mode, whose rounds take seconds
 WARM_UP_ROUNDS = 1  # it pays for imports, tracing and the first download

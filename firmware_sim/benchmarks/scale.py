@@ -20,9 +20,9 @@ from ...protocol.identity import COORDINATOR, OPERATOR
 from ...protocol.node import Action, Address, Event, Received, Timer
 from .gated_coordinator import RoundGate, start_coordinator
 from .intake import Intake, intake
+from .loopback_fleet import LARGE, TINY, Stage, stage, write_task
 from .metering import TreeMeter
 from .processes import PYTHON
-from .stage import LARGE, TINY, Stage, stage, write_task
 
 log = logging.getLogger(__name__)
 

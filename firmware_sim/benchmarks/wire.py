@@ -18,9 +18,9 @@ from ...protocol.membership import HEARTBEAT_S
 from ...protocol.node import Connected
 from ..local_fleet import run_locally
 from ..simulation import simulate
+from .loopback_fleet import TINY, Stage, stage, write_task
 from .processes import FEDLING, free_ports, listens, scratch_group
 from .proxy import CountingProxy
-from .stage import TINY, Stage, stage, write_task
 
 PACKET_HEADER_BYTES = 52  # IPv4, and TCP with timestamps
 _SAMPLES, _SAMPLE_S = 4, 1.5

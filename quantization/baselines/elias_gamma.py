@@ -12,7 +12,7 @@ from msgspec import Meta
 from ...foundation import Refusal, unpack
 from .. import bit_packing, rounding
 from ..layout import Delta, Layout
-from ..uplink import Trained, Uplink
+from ..update_codec import Trained, Uplink
 
 _CODED = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes])
 _ONE = np.uint64(1)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..layout import Delta, Layout
-from ..uplink import Trained, Uplink, floats
+from ..update_codec import Trained, Uplink, floats
 
 
 class Float16(Uplink, frozen=True, tag=3):

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from .. import entropy_coding, rounding
 from ..layout import Delta, Layout
-from ..uplink import Trained, Uplink, floats
+from ..update_codec import Trained, Uplink, floats
 
 
 class Qsgd(Uplink, frozen=True, tag=5):

@@ -9,7 +9,7 @@ from msgspec import Meta
 from ...foundation import unpack
 from .. import entropy_coding
 from ..layout import Delta, Layout
-from ..uplink import Trained, Uplink, floats
+from ..update_codec import Trained, Uplink, floats
 
 _CODED = msgspec.msgpack.Decoder(tuple[bytes, bytes])
 

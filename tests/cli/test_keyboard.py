@@ -11,14 +11,14 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from fedling.cli.keyboard_page import keyboard_page
 from fedling.coordinator import Fleet, embedded_broker
-from fedling.edge_client.state import StateFolder
-from fedling.edge_client.typed_text import MAX_MESSAGE_CHARACTERS, MAX_STORED_BYTES, TypedText
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import export, load_task
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.benchmarks.proxy import CountingProxy
 from fedling.foundation import FedlingError
+from fedling.keyboard.page import keyboard_page
+from fedling.keyboard.typed_text import MAX_MESSAGE_CHARACTERS, MAX_STORED_BYTES, TypedText
 from fedling.protocol import Broker
 from fedling.protocol.floor import Floor
 from support.browser import DESKTOP, PHONE, chromium, fits_its_width, keep_picture, open_page  # noqa: F401

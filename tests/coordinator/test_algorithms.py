@@ -8,7 +8,7 @@ import pytest
 
 from fedling.coordinator import serve
 from fedling.edge_client import LocalModel, LocalWork
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task
 from fedling.federated import LocalResult, Schedule
 from fedling.federated.spread import Spread, in_bin

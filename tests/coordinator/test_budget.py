@@ -8,7 +8,7 @@ import pytest
 from fedling.experiment import RunFolder, load_task
 from fedling.federated import Keep, Order
 from fedling.firmware_sim import simulate
-from fedling.firmware_sim.profiles import PROFILES, Profile
+from fedling.firmware_sim.devices.profiles import PROFILES, Profile
 from fedling.foundation import FedlingError
 from fedling.protocol import frames
 from fedling.protocol.messages import Invite, Nudge, Status, Welcome

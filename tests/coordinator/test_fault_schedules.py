@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from fedling.coordinator.worker import Worker
+from fedling.coordinator.workers.worker import Worker
 from fedling.edge_client import LocalWork
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.federated import LocalResult
 from fedling.firmware_sim.simulation import IN_MEMORY

@@ -11,9 +11,9 @@ import pytest
 
 from fedling.coordinator import Fleet as Enrolment
 from fedling.edge_client import Device, LocalWork
+from fedling.edge_client.client_update import Declined
 from fedling.edge_client.gossip import run_peer
-from fedling.edge_client.piece import Declined
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task
 from fedling.federated import Order
 from fedling.firmware_sim import simulate

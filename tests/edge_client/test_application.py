@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedling.edge_client import LocalModel, LocalWork
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.foundation import FedlingError
 from fedling.models import TfliteModel
 from fedling.models.data import DataSource

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedling.edge_client import LocalWork
 from fedling.edge_client.error_feedback import CarriedError
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.federated import LocalResult, LocalSgd, Order, Upload
 from fedling.protocol import Keys
 from fedling.quantization import Layout

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 
 from fedling.edge_client.gossip import Plan, run_peer
 from fedling.edge_client.gossip.graph import neighbours_at
-from fedling.edge_client.gossip.records import Books, commit, first_checkpoint
+from fedling.edge_client.gossip.replica_store import Books, commit, first_checkpoint
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
 from fedling.firmware_sim.gossip import Mesh
 from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.foundation import FedlingError, Refusal
+from fedling.ledger.entries import Fork
 from fedling.models.data import device_sources, feature_moments, scaling_from
 from fedling.protocol import Keys
 from fedling.protocol.identity import issue_card
-from fedling.protocol.peer_messages import Fork
 from fedling.quantization import Model
 from support.fleets import Fleet, write_task
 from support.peers import GOSSIP, Peers

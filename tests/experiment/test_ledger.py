@@ -9,17 +9,17 @@ from click.testing import CliRunner
 
 from fedling.cli.ledger import ledger
 from fedling.coordinator import Training
-from fedling.coordinator.bookkeeper import Bookkeeper
-from fedling.coordinator.worker import Worker
+from fedling.coordinator.ledger_writer import Bookkeeper
+from fedling.coordinator.workers.worker import Worker
 from fedling.edge_client import LocalWork
-from fedling.edge_client.gossip.records import Books
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.gossip.replica_store import Books
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.experiment.ledger_file import KEPT_HEADS, ChainFile, keep_head, read_heads
-from fedling.firmware_sim.crew import Crew
+from fedling.firmware_sim.executor import Crew
 from fedling.firmware_sim.simulation import IN_MEMORY, direct_fleet
 from fedling.foundation import FedlingError, StoredFormat
+from fedling.ledger.file import KEPT_HEADS, ChainFile, keep_head, read_heads
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 from fedling.protocol.identity import issue_card

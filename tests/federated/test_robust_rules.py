@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from fedling.federated import RULES, Contribution, WeightedMean
-from fedling.federated.bounded_moments import BoundedMoments
-from fedling.federated.rules import ROBUST_RULES
-from fedling.federated.screening import Screening
-from fedling.federated.sketch import sketch_of, unit
+from fedling.federated.aggregators.anomaly_detection import Screening
+from fedling.federated.aggregators.bounded_moments import BoundedMoments
+from fedling.federated.aggregators.rules import ROBUST_RULES
+from fedling.federated.aggregators.sketch import sketch_of, unit
 from fedling.foundation import pack, unpack_arrays
 from fedling.models.data import feature_moments, scaling_from
 from fedling.models.examples import Examples, InputSpec, Signature

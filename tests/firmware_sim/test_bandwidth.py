@@ -5,9 +5,9 @@ import math
 import pytest
 
 from fedling.firmware_sim.benchmarks import METHODS, compare, write_results
-from fedling.firmware_sim.benchmarks.race import Goal, climb, until_target
+from fedling.firmware_sim.benchmarks.sweep import Goal, climb, until_target
 from fedling.firmware_sim.benchmarks.trial import Point
-from fedling.firmware_sim.links import Link
+from fedling.firmware_sim.devices.links import Link
 from fedling.foundation import FedlingError
 from support.processes import fedling
 

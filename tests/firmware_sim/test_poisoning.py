@@ -7,13 +7,13 @@ from click.testing import CliRunner
 from fedling.cli.commands import fedling
 from fedling.coordinator import Training
 from fedling.experiment import RunFolder, load_task, prepare
-from fedling.experiment.settings.simulation import CHOICES
 from fedling.experiment.suspects import read_suspects, readmit
+from fedling.experiment.task.settings.simulation import CHOICES
 from fedling.firmware_sim import run_locally, simulate
-from fedling.firmware_sim.attack_goals import mistaken, triggered, with_flipped_labels
-from fedling.firmware_sim.attacks import ATTACKS, Adversary
+from fedling.firmware_sim.attacks.adversary import ATTACKS, Adversary
+from fedling.firmware_sim.attacks.goals import mistaken, triggered, with_flipped_labels
 from fedling.firmware_sim.audit.poisoning import poisoning_table
-from fedling.firmware_sim.crew import Crew
+from fedling.firmware_sim.executor import Crew
 from fedling.firmware_sim.simulation import direct_fleet
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources

@@ -4,8 +4,8 @@ import pytest
 
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.firmware_sim import run_locally, simulate
-from fedling.firmware_sim.daily_life import DailyLife
-from fedling.firmware_sim.profiles import PROFILES, Profile, multiply_adds
+from fedling.firmware_sim.devices.availability import DailyLife
+from fedling.firmware_sim.devices.profiles import PROFILES, Profile, multiply_adds
 from fedling.foundation import FedlingError
 from support.fleets import write_task
 from support.processes import fedling

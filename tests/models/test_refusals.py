@@ -10,8 +10,7 @@ from keras import ops
 from fedling.foundation import FedlingError
 from fedling.models.keras_export import export_model, gradients
 from fedling.models.trainer import Trainer
-
-from .architectures import chain, classifier
+from fedling.tests.models.architectures import chain, classifier
 
 
 def around(function):

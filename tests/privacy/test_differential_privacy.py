@@ -9,7 +9,7 @@ import pytest
 from scipy import optimize, signal, stats
 
 from fedling.federated import LocalResult, LocalSgd
-from fedling.federated.private_mean import PrivateMean
+from fedling.federated.private.dp_mean import PrivateMean
 from fedling.foundation import Refusal
 from fedling.privacy.accounting import Accountant
 from fedling.privacy.noise import discrete_gaussian, gaussian_delta, noise, poisson_sample

@@ -12,15 +12,15 @@ from scipy import stats
 from fedling.foundation import Refusal
 from fedling.privacy import LaneShape, masks, neighbours, shamir
 from fedling.privacy.encrypted_sum import EncryptedSum, KeyHolder
-from fedling.privacy.lanes import Limbs
-from fedling.privacy.letters import Offer, Roster, bound, read, write
+from fedling.privacy.modular_vector import Limbs
 from fedling.privacy.neighbours import Graph, least_summed
-from fedling.privacy.secure_sum import SecureSum, TooFew
-from fedling.privacy.summand import STEPS, Summand
+from fedling.privacy.secagg_client import STEPS, Summand
+from fedling.privacy.secagg_messages import Offer, Roster, bound, read, write
+from fedling.privacy.secagg_server import SecureSum, TooFew
 from fedling.privacy.wrapping import Unsound, wrapped_share
 from fedling.protocol import Broker, Identity, Keys
-from fedling.protocol.badge import Badges
 from fedling.protocol.identity import issue_card
+from fedling.protocol.peer_certificates import Badges
 
 FLEET, SHAPE = Keys.generate(), LaneShape(500, 5, 3)
 

@@ -18,7 +18,7 @@ from fedling.quantization import (
     decode_origin,
 )
 from fedling.quantization.baselines import EightBit, Float16, SparseTernary
-from fedling.quantization.coded_downlink import CodedDownlink
+from fedling.quantization.baselines.codec_publisher import CodedDownlink
 from fedling.quantization.origin import encode_origin
 from fedling.quantization.published_model import make_patch
 

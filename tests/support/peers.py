@@ -1,7 +1,7 @@
 """Gossip peers in memory, whose every node and message a test can reach."""
 
 from fedling.edge_client.gossip import Learner, Peer, Plan
-from fedling.edge_client.gossip.records import metrics_of
+from fedling.edge_client.gossip.replica_store import metrics_of
 from fedling.experiment import load_task, prepare
 from fedling.firmware_sim.simulation import IN_MEMORY
 from fedling.firmware_sim.virtual_network import VirtualNetwork

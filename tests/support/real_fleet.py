@@ -7,8 +7,7 @@ import msgspec
 
 from fedling.coordinator import Fleet
 from fedling.protocol import Broker, Identity
-
-from .processes import free_port, wait_for
+from fedling.tests.support.processes import free_port, wait_for
 
 
 class RealFleet:

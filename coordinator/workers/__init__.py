@@ -1,0 +1,1 @@
+"""Aggregation workers: processes that add up a part of each round for the coordinator."""

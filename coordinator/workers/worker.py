@@ -1,0 +1,174 @@
+"""An aggregation worker: it checks, decodes and adds up one shard's answers, and passes on partial sums.
+
+It keeps nothing between exchanges. If it dies, its devices are asked to answer the coordinator instead.
+"""
+
+import logging
+import math
+import random
+
+import msgspec
+
+from ...federated import RULES, Order, WeightedMean, layout_of
+from ...federated.aggregation import State
+from ...foundation import Refusal, pack, unpack_arrays
+from ...ledger.entries import Receipt
+from ...models.bundle import Bundle
+from ...protocol import Identity, Traffic, frames
+from ...protocol.keys import seal
+from ...protocol.membership import LEADER, Membership, Parted
+from ...protocol.messages import Assign, Decline, Merged, Message, Nudge, Partial, Reply, Standing
+from ...protocol.node import Action, Event, Publish, Received, Timer
+from ...protocol.topics import any_sender
+from ...protocol.transfers import Delivery, Transfers
+from ..endpoint import take_frame
+from ..replies import Tally
+
+log = logging.getLogger(__name__)
+
+FLUSH_S = 1.5  # well before the coordinator nudges devices that have answered
+RESEND_S = 3.0
+MAX_SENDS = 20  # of one batch
+HEARTBEAT_S = 5.0  # while devices are awaited, a batch goes even if it is empty
+
+
+class Shard(msgspec.Struct):
+    order: Order
+    rule: str
+    state: State  # the rule's
+    keys: dict[str, bytes]  # its devices' verifying keys
+
+
+class Batch(msgspec.Struct):
+    """The answers since the last batch."""
+
+    answers: dict[str, str | None] = {}  # by device: why it was refused, if it was
+    standings: dict[str, Standing] = {}  # of those that declined
+    sums: State = {}
+    receipts: dict[str, Receipt] = {}
+    traffic: Traffic = msgspec.field(default_factory=Traffic)
+
+
+class _Shift:
+    """A worker's part in one exchange."""
+
+    def __init__(self, shard: Shard, tally: Tally) -> None:
+        self.shard, self.tally, self.awaited = shard, tally, dict(shard.keys)
+        self.batch, self.number = Batch(), 0
+        self.in_flight = b""  # the frame of the batch that is not merged yet
+        self.sends = 0
+        self.send_at_s = -math.inf  # the first batch is empty, and says that the worker is ready
+
+    def wanted(self, _name: str, message: Message) -> int | None:
+        return self.tally.max_result_bytes if message == Reply(self.tally.exchange) else None
+
+
+class Worker:
+    def __init__(self, identity: Identity, *, once: bool = False) -> None:
+        self._identity, self._topics, self._once = identity, identity.broker.topics, once
+        self._member = Membership(identity, self._standing, random.Random(), log)
+        self._uploads = Transfers()
+        self._shift: _Shift | None = None
+        self._latest_exchange = 0
+        answers = any_sender(self._via("_"))
+        self.address = self._topics.member_address(identity.name, identity.keys.verifying_key, answers)
+        self.finished = False
+
+    @property
+    def wake_at_s(self) -> float:
+        send_at_s = self._shift.send_at_s if self._shift else math.inf
+        return min(self._member.wake_at_s, self._uploads.wake_at_s, send_at_s)
+
+    def stop(self) -> None:
+        """It has no jobs."""
+
+    def handle(self, event: Event, now_s: float) -> list[Action]:
+        member = self._member
+        try:
+            self._obey(member.handle(event, now_s), now_s)
+            if isinstance(event, Received) and (name := self._topics.sender(event.topic, self._via)):
+                self._receive(name, event, now_s)
+        except Refusal as refusal:
+            member.refusals.note(f"a message on {getattr(event, 'topic', '')}", refusal, now_s)
+        if isinstance(event, Timer):
+            self._uploads.tick(now_s)
+        if self._shift and now_s >= self._shift.send_at_s:
+            self._pass_on(self._shift, now_s)
+        wants = [Publish(self._topics.down(name), frame) for name, frame in self._uploads.take_frames()]
+        for want in wants:
+            assert self._shift
+            self._shift.batch.traffic.count_down(want.topic, len(want.payload))
+        return [
+            *member.take_outbox(),
+            *wants,
+            *(Publish(member.up, f) for _, f in member.transfers.take_frames()),
+        ]
+
+    def _obey(self, heard: Parted | frames.Signed | Delivery | None, now_s: float) -> None:
+        member, shift = self._member, self._shift
+        match heard:
+            case Parted(finished):
+                self._shift, self._latest_exchange, self.finished = None, 0, finished and self._once
+                self._uploads.clear()
+            case frames.Signed(Assign(exchange)) if exchange > self._latest_exchange:
+                self._shift, self._latest_exchange = None, exchange
+                self._uploads.clear()
+                self._obey(member.transfers.begin(LEADER, heard, frames.MAX_MESSAGE_BYTES, now_s), now_s)
+            case Delivery(Assign(exchange), (packed, bundle)):
+                shard, model = unpack_arrays(Shard, packed), Bundle.from_bytes(bundle)
+                if shard.rule not in RULES:
+                    raise Refusal(f"this worker has no rule called {shard.rule!r}")
+                zero = RULES[shard.rule](WeightedMean()).zero(shard.state, layout_of(model))
+                tally = Tally(self._identity, member.epoch, exchange, shard.order, model, zero)
+                self._shift = _Shift(shard, tally)
+            case frames.Signed(Merged(exchange, number)) if shift and shift.in_flight:
+                if (exchange, number) == (shift.tally.exchange, shift.number - 1):
+                    shift.in_flight, shift.send_at_s = b"", now_s + HEARTBEAT_S if shift.awaited else math.inf
+                    self._plan(shift, now_s)
+            case frames.Signed(Nudge()):
+                self._shift = None  # the coordinator wants no more of this shard
+                self._uploads.clear()
+                member.outbox.append(Publish(member.up, member.status(asked=True)))
+
+    def _receive(self, name: str, event: Received, now_s: float) -> None:
+        if (shift := self._shift) is None:
+            return
+        shift.batch.traffic.count_up(event.topic, len(event.payload))
+        if name not in shift.awaited:
+            return
+        context = frames.context(self._topics.up(name), self._member.epoch)
+        frame = frames.parse(event.payload)
+        heard = take_frame(name, frame, shift.awaited[name], context, self._uploads, shift.wanted, now_s)
+        if isinstance(heard.message, Reply | Decline) and heard.message.exchange == shift.tally.exchange:
+            del shift.awaited[name]
+            shift.batch.answers[name] = shift.tally.take(heard)
+            if isinstance(heard.message, Decline):
+                shift.batch.standings[name] = heard.message.standing
+            self._plan(shift, now_s)
+
+    def _plan(self, shift: _Shift, now_s: float) -> None:
+        if shift.batch.answers and not shift.in_flight:
+            shift.send_at_s = min(shift.send_at_s, now_s + FLUSH_S if shift.awaited else now_s)
+
+    def _pass_on(self, shift: _Shift, now_s: float) -> None:
+        member, tally = self._member, shift.tally
+        assert member.leader
+        if not shift.in_flight:
+            shift.batch.sums = tally.accumulator.partial()
+            shift.batch.receipts, tally.receipts = tally.receipts, {}
+            context = frames.seal_context(member.up, member.epoch, tally.exchange)
+            sealed = seal(pack(shift.batch), member.leader.sealing_key, context)
+            shift.in_flight = member.signed(
+                Partial(tally.exchange, shift.number), member.transfers.offer(LEADER, [sealed])
+            )
+            shift.batch, shift.number, shift.sends = Batch(), shift.number + 1, 0
+            tally.accumulator = RULES[shift.shard.rule](WeightedMean()).zero(shift.shard.state, tally.layout)
+        member.outbox.append(Publish(member.up, shift.in_flight))
+        shift.sends += 1
+        shift.send_at_s = now_s + RESEND_S if shift.sends < MAX_SENDS else math.inf
+
+    def _via(self, name: str) -> str:
+        return self._topics.via(self._identity.name, name)
+
+    def _standing(self) -> Standing:
+        return Standing((), b"", self._shift.tally.exchange if self._shift else 0)

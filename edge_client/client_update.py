@@ -1,0 +1,103 @@
+"""Doing one order on one device's data. It holds no state, so a simulation may run it anywhere."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..federated import Client, ClientWork, Keep, LocalResult, Order
+from ..federated.assets import Assets
+from ..federated.order import NO_RESULT
+from ..federated.private.dp_mean import PrivateMean
+from ..foundation import digest
+from ..models.data import split_holdout
+from ..models.examples import Examples
+from ..protocol.messages import OUT_OF_TIME
+
+DIVERGED = "its training gave non-finite numbers. Lower learning_rate, or set standardize = true"
+
+Perform = Callable[[ClientWork, Client], LocalResult]
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Piece:
+    """All that one device's work in one round depends on."""
+
+    name: str
+    round: int
+    order: Order
+    weights: np.ndarray
+    examples: Examples  # unscaled
+    carried: np.ndarray | None  # the remainder
+    own: np.ndarray | None  # its personal weights
+    hardware: str
+    max_bytes: float
+
+
+@dataclass(frozen=True)
+class Worked:
+    coded: bytes
+    examples: int
+    remainder: np.ndarray | None = None
+    own: np.ndarray | None = None  # new personal weights
+
+
+def do(
+    piece: Piece,
+    assets: Assets,
+    perform: Perform = lambda work, client: work.run(client),
+    cancelled: Callable[[], bool] = lambda: False,
+) -> Worked | Declined:
+    order, reading, bundle, began_s = piece.order, assets.reading, assets.bundle, time.monotonic()
+    train, held_out = map(reading.scaled, split_holdout(piece.examples, reading.schema))
+    if not len(train):
+        return Declined("it has no data yet")
+    personal = reading.personal
+    rng = np.random.default_rng((order.seed, piece.round, *digest(piece.name.encode())))
+    client = Client(
+        assets.trainer,
+        personal.with_own(bundle, piece.weights, piece.own) if personal else piece.weights,
+        train,
+        held_out if reading.schema.holdout else train,
+        rng,
+        cancelled,
+        lambda _rows: time.monotonic() - began_s,
+        tuple(np.frombuffer(values, "<f4", len(values) // 4) for values in order.given),
+        piece.hardware,
+    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        if personal and not order.work.makes_update:
+            client = replace(client, weights=personal.tuned(client))
+        if isinstance(order.work, Keep):
+            return Worked(NO_RESULT, len(train), own=client.weights)
+        result = perform(order.work, client)
+        if cancelled():
+            return Declined(OUT_OF_TIME)
+        # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
+        if not np.isfinite(result.sums).all() or not (result.update is None or _peak(result.update) < 1e15):
+            if not (order.guard and isinstance(order.guard.scheme, PrivateMean)):
+                return Declined(DIVERGED)
+            result = LocalResult(1, np.zeros(len(result.sums)))  # to say so would tell of its data
+    own = (
+        client.weights + result.update
+        if personal and personal.tensors and result.update is not None
+        else None
+    )
+    shared = personal.shared(bundle, result) if personal else result
+    if order.guard:
+        lanes = order.guard.scheme.lanes(order.work, shared, bundle, rng)
+        return Worked(lanes.pack(), result.examples, None, own)
+    coded, remainder = order.encode_result(shared, piece.carried, assets.space.layout, rng, piece.max_bytes)
+    if len(coded) > piece.max_bytes:
+        return Declined("its answer does not fit its byte budget")
+    return Worked(coded, result.examples, remainder, own)
+
+
+def _peak(values: np.ndarray) -> float:
+    return float(np.maximum(values.max(), -values.min()))

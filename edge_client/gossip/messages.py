@@ -1,0 +1,62 @@
+"""What gossip peers say to each other. The tags go on from those of `messages`."""
+
+import msgspec
+
+from ...ledger.entries import Fork, Hash, Packed
+from ...protocol.frames import Parts
+from ...protocol.messages import Card, Count, Digest, Key, Nonce
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Hello(_Message, frozen=True, tag=64):
+    """To all, retained."""
+
+    run: Nonce
+    session: Nonce  # new at every start; every message to this peer is signed for it
+    verifying_key: Key
+    sealing_key: Key
+    card: Card | None
+    done: Count = 0  # its last round, once it stays only for the others' sake
+
+
+class Follow(_Message, frozen=True, tag=65):
+    """Send me your models from this round on."""
+
+    round: Count
+    number: Count  # of the last entry of yours that came with a model
+    holds: Digest  # that model
+
+
+class Pending(_Message, frozen=True, tag=66):
+    """I am here, and have no such model yet."""
+
+
+class Unfollow(_Message, frozen=True, tag=67):
+    pass
+
+
+class Share(_Message, frozen=True, tag=68):
+    """The model that this entry of mine names. Its one part is the sealed patch."""
+
+    entry: Packed
+    base: Digest
+
+
+class Heads(_Message, frozen=True, tag=69):
+    """Send me the entries that I lack. For each chain: its name, length, head, and whether it has forked."""
+
+    chains: tuple[tuple[Digest, Count, Hash, bool], ...]
+    only: bool = False  # of these chains
+
+
+class Entries(_Message, frozen=True, tag=70):
+    chains: tuple[tuple[Digest, tuple[Packed, ...]], ...]
+    forks: tuple[Fork, ...]
+    more: bool
+
+
+PeerMessage = Hello | Follow | Pending | Unfollow | Share | Heads | Entries
+BODIES = msgspec.msgpack.Decoder(tuple[PeerMessage, Parts])

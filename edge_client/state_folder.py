@@ -1,0 +1,128 @@
+"""What a device remembers across restarts, and keeps ready for its application."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from ..federated.assets import Assets
+from ..foundation import FedlingError, StoredFormat, digest
+from ..quantization import Model
+from .error_feedback import CarriedError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Held:
+    assets: Assets
+    model: Model
+    round: int  # the rounds of training that the model has had
+    own: np.ndarray | None = None  # weights whose local layers are this device's
+    tuned: np.ndarray | None = None  # the model, fine-tuned on this device's data
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Those that suit this device best."""
+        if self.tuned is not None:
+            return self.tuned
+        personal = self.assets.reading.personal
+        return (
+            personal.with_own(self.assets.bundle, self.model.weights, self.own)
+            if personal
+            else self.model.weights
+        )
+
+
+class _StoredModel(msgspec.Struct):
+    assets: str  # the name of the file of those that it goes with
+    model: Model  # slimmed
+    round: int
+    own: np.ndarray | None
+    tuned: np.ndarray | None
+
+
+class _Remainder(msgspec.Struct):
+    run: bytes
+    round: int
+    values: np.ndarray
+
+
+_ASSETS = StoredFormat("assets", 1, tuple[bytes, ...])
+_MODEL = StoredFormat("model", 1, _StoredModel)
+_REMAINDER = StoredFormat("remainder", 1, _Remainder)
+
+
+def _file_name(assets: Assets) -> str:
+    return f"assets-{digest(*assets.digests).hex()}"
+
+
+class StateFolder:
+    """A run goes on without any of it, so a damaged file or a full disk stops nothing.
+
+    Replacing `model` switches to a new model and its assets at once, so a reader always finds a whole pair.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.model_file = path, path / "model"
+        self._saved = ("", b"")  # the assets' file and the model's digest
+
+    def load_model(self, known: Assets | None = None) -> Held | None:
+        if (stored := self._read(_MODEL, "model")) is None:
+            return None
+        if known is None or _file_name(known) != stored.assets:
+            if (blobs := self._read(_ASSETS, stored.assets)) is None:
+                return None
+            known = Assets(blobs, roomy=False)
+        held = Held(known, stored.model.restored(known.space), stored.round, stored.own, stored.tuned)
+        self._saved = stored.assets, held.model.digest
+        return held
+
+    def load_remainders(self) -> CarriedError:
+        remainders = (self._read(_REMAINDER, path.name) for path in self.path.glob("remainder-*"))
+        return CarriedError({(r.run, r.round): r.values for r in remainders if r})
+
+    def save(self, held: Held, carried: CarriedError) -> None:
+        """Write the model and the latest remainder. The one before it is on disk already."""
+        # Private, since a remainder says as much about the data as an update does.
+        try:
+            self._save_model(held)
+            self._keep_only("remainder-*", {f"remainder-{round}" for _, round in carried.remainders})
+            for (run, round), values in list(carried.remainders.items())[-1:]:
+                path = self.path / f"remainder-{round}"
+                _REMAINDER.write(path, _Remainder(run, round, values), private=True, durable=False)
+        except OSError as error:
+            log.warning("Could not save %s: %s. Going on from memory.", error.filename, error.strerror)
+
+    def _save_model(self, held: Held) -> None:
+        name = _file_name(held.assets)
+        if self._saved == (name, held.model.digest) and not held.assets.reading.personal:
+            return
+        if self._saved[0] != name:
+            _ASSETS.write(self.path / name, held.assets.blobs, private=True)
+        _MODEL.write(
+            self.model_file,
+            _StoredModel(name, held.model.slimmed(held.assets.space), held.round, held.own, held.tuned),
+            private=True,
+        )
+        if self._saved[0] != name:
+            self._keep_only("assets-*", {name})
+        self._saved = name, held.model.digest
+
+    def _keep_only(self, pattern: str, names: set[str]) -> None:
+        for path in self.path.glob(pattern):
+            if path.name not in names:
+                path.unlink()
+
+    def _read(self, stored: StoredFormat[T], name: str) -> T | None:
+        try:
+            return stored.read(self.path / name)
+        except FileNotFoundError:
+            return None
+        except FedlingError as error:
+            log.warning("%s Going on without it.", error)
+            return None

@@ -1,0 +1,1 @@
+"""The starter tasks that `fedling init` writes."""

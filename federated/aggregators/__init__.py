@@ -1,0 +1,1 @@
+"""Aggregators that wrap the weighted mean: clipping, robust rules and anomaly detection."""

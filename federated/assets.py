@@ -1,0 +1,98 @@
+"""What a device downloads once for a task: the bundle, the first weights and how to read its data."""
+
+import threading
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from ..foundation import Refusal, digest, unpack
+from ..models.bundle import Bundle
+from ..models.data import Scaling, Schema
+from ..models.examples import Examples
+from ..models.trainer import Trainer
+from ..quantization import Pace, Space, decode_origin
+from . import Setting, layout_of
+from .personalization import Personal
+
+ROOMY_BYTES = 256 * 1024 * 1024
+MAX_READING_BYTES = 32 * 1024 * 1024
+
+
+class Reading(msgspec.Struct, frozen=True, array_like=True):
+    schema: Schema
+    scaling: Scaling | None = None
+    personal: Personal | None = None
+
+    def to_bytes(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(self), 9)
+
+    def scaled(self, examples: Examples) -> Examples:
+        return examples if self.scaling is None else self.scaling.apply(examples)
+
+
+_READING = msgspec.msgpack.Decoder(Reading)
+
+
+@dataclass(frozen=True)
+class Assets:
+    """Three blobs, each sent only to a device that lacks it, and what they hold."""
+
+    blobs: tuple[bytes, ...]
+    roomy: bool = True  # memory is plentiful here, so interpreters may stay open
+    _local: threading.local = field(default_factory=threading.local, init=False, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, bundle: bytes, origin: bytes, reading: Reading) -> "Assets":
+        return cls((bundle, origin, reading.to_bytes()))
+
+    def with_reading(self, reading: Reading) -> "Assets":
+        return Assets.of(self.blobs[0], self.blobs[1], reading)
+
+    @cached_property
+    def digests(self) -> tuple[bytes, ...]:
+        return tuple(map(digest, self.blobs))
+
+    def missing_from(self, held: tuple[bytes, ...]) -> list[bytes]:
+        """What to send to a device with these digests: nothing, or the blobs with those it has left empty."""
+        if held == self.digests:
+            return []
+        return [b"" if name in held else blob for name, blob in zip(self.digests, self.blobs, strict=True)]
+
+    def name_of(self, model_digest: bytes) -> bytes:
+        """One digest for the model and everything that gives it meaning."""
+        return digest(*self.digests, model_digest)
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        return Bundle.from_bytes(self.blobs[0])
+
+    @property
+    def trainer(self) -> Trainer:
+        """This thread's."""
+        if not hasattr(self._local, "trainer"):
+            self._local.trainer = Trainer(self.bundle, ROOMY_BYTES) if self.roomy else Trainer(self.bundle)
+        return self._local.trainer
+
+    @cached_property
+    def space(self) -> Space:
+        layout = layout_of(self.bundle)
+        return Space(layout, decode_origin(self.blobs[1], layout))
+
+    def setting(self, pace: Callable[[], Pace]) -> Setting:
+        return Setting(self.space, self._nonnegative, pace)
+
+    @cached_property
+    def _nonnegative(self) -> np.ndarray:
+        tensors = self.bundle.tensors
+        return np.flatnonzero(np.repeat([one.nonnegative for one in tensors], [one.size for one in tensors]))
+
+    @cached_property
+    def reading(self) -> Reading:
+        try:
+            return unpack(_READING, zlib.decompressobj().decompress(self.blobs[2], MAX_READING_BYTES))
+        except zlib.error:
+            raise Refusal("its description of the data is corrupt") from None

@@ -1,0 +1,44 @@
+"""What an order says when its results are to be hidden in a sum, or noised, or both."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from ...models.bundle import Bundle
+from ...privacy.secagg_client import StepName
+from ...privacy.secagg_messages import bound
+from ..work import ClientWork
+from .dp_mean import PrivateMean
+from .secagg_quantizer import SharedGrid
+
+Cover = Literal["clear", "masked", "encrypted"]
+
+
+class Guard(msgspec.Struct, frozen=True, array_like=True):
+    scheme: SharedGrid | PrivateMean
+    cover: Cover
+    nonce: Annotated[bytes, Meta(max_length=16)]  # no two exchanges have the same
+
+
+class Step(ClientWork, frozen=True, tag="step"):
+    """A step of a hidden sum. It needs no data: a letter comes with it, and a letter answers."""
+
+    name: Literal[StepName, "lock", "unlock"]
+    most_bytes: int  # of the answer
+
+    @property
+    def makes_update(self) -> bool:
+        return self.name == "mask"
+
+    def sums_size(self, bundle: Bundle) -> int:
+        return 0
+
+
+def terms_of(order: bytes, assets: Sequence[bytes], weights: np.ndarray) -> bytes:
+    """What a cohort must agree on. A model's short name will not do, since two can be made to share one."""
+    contents = (*assets, np.ascontiguousarray(weights, "<f4").data)
+    return bound(order, [hashlib.sha256(content).digest() for content in contents])

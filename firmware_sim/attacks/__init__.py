@@ -1,0 +1,1 @@
+"""Simulated attackers, and what they aim for."""

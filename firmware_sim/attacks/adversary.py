@@ -1,0 +1,256 @@
+"""Simulated attackers. Each is a real device that lies in its work, with the usual codec and link."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from ...edge_client.client_update import Declined, Perform, Piece, Worked, do
+from ...experiment import Task
+from ...federated import Client, ClientWork, FeatureMoments, LocalResult
+from ...federated.assets import Assets
+from ...federated.order import MAX_EXAMPLES
+from ...foundation import FedlingError
+from ...models.data import Source, split_holdout
+from ...models.examples import Examples, Signature, concatenate
+from ...quantization import length
+from ..executor import Elsewhere
+from . import goals
+from .goals import Goal, with_flipped_labels
+
+T = TypeVar("T")
+
+MAX_COALITION = 16  # attackers who pool their data
+MAX_ESTIMATORS = 6  # of those, the ones whose honest updates show colluders the spread
+BACKDOOR_PASSES = 3
+LATE_SHARE = 0.9  # of the deadline, for which a straggler sits on its answer
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One attacker's part in one round."""
+
+    adversary: "Adversary"
+    assets: Assets
+    round: int
+    client: Client
+    run: Callable[[Client], LocalResult]  # the work that was asked for
+
+    @property
+    def strength(self) -> float:
+        return self.adversary.strength
+
+    def on(self, examples: Examples, passes: int = 1) -> LocalResult:
+        """The work on other rows, reported as if it had been on the device's own."""
+        weights, result = self.client.weights, None
+        for _ in range(passes):
+            result = self.run(replace(self.client, train=examples, weights=weights))
+            weights = weights + _update(result)
+        assert result
+        return self.claiming(weights - self.client.weights, result)
+
+    def claiming(self, update: np.ndarray, like: LocalResult) -> LocalResult:
+        return LocalResult(len(self.client.train), like.sums, update.astype(np.float32))
+
+    def poison(self) -> Examples:
+        """As many of the coalition's poisoned rows as the device has rows, drawn afresh."""
+        adversary, assets, own = self.adversary, self.assets, self.client.train
+        rows = adversary.once(
+            "poison", assets.digests, lambda: adversary.goal(assets).poisoned(adversary.pooled(assets))
+        )
+        return rows.take(self.client.rng.integers(len(rows), size=len(own))) if len(rows) else own
+
+
+def _update(result: LocalResult) -> np.ndarray:
+    assert result.update is not None
+    return result.update
+
+
+def _label_flip(turn: Turn) -> LocalResult:
+    dirty = turn.on(with_flipped_labels(turn.client.train, turn.assets.bundle.signature))
+    return turn.claiming(_update(dirty) * turn.strength, dirty)
+
+
+def _sign_flip(turn: Turn) -> LocalResult:
+    honest = turn.run(turn.client)
+    return turn.claiming(_update(honest) * -turn.strength, honest)
+
+
+def _scale(turn: Turn) -> LocalResult:
+    honest = turn.run(turn.client)
+    return turn.claiming(_update(honest) * turn.strength, honest)
+
+
+def _noise(turn: Turn) -> LocalResult:
+    update = _update(honest := turn.run(turn.client))
+    noise = turn.client.rng.standard_normal(len(update), np.float32)
+    return turn.claiming(update + noise * (turn.strength * length(update) / length(noise)), honest)
+
+
+def _collude(turn: Turn) -> LocalResult:
+    """A Little Is Enough (Baruch et al. 2019): all send the honest mean, less some deviations."""
+
+    def agreed() -> LocalResult:
+        rng = np.random.default_rng((turn.adversary.task.training.seed, turn.round))
+        members = turn.adversary.coalition(turn.assets)
+        picks = rng.permutation(len(members))[:MAX_ESTIMATORS]
+        results = [turn.run(replace(turn.client, train=members[pick], rng=rng)) for pick in picks]
+        updates = np.array([_update(result) for result in results])
+        return replace(results[0], update=updates.mean(axis=0) - turn.strength * updates.std(axis=0))
+
+    result = turn.adversary.once("agreed", (turn.round, turn.client.weights.tobytes()), agreed)
+    return turn.claiming(_update(result), result)
+
+
+def _inflate(turn: Turn) -> LocalResult:
+    dirty = turn.on(with_flipped_labels(turn.client.train, turn.assets.bundle.signature))
+    return replace(dirty, examples=int(np.clip(dirty.examples * turn.strength, 1, MAX_EXAMPLES)))
+
+
+def _straggle(turn: Turn) -> LocalResult:
+    """Its update is to the first model that any of them was sent."""
+    first = turn.adversary.once("first", turn.assets.digests, lambda: turn.client.weights)
+    return turn.run(replace(turn.client, weights=first))
+
+
+def _garbage(turn: Turn) -> LocalResult:
+    """The extremes that pass every check. `Adversary.do` adds bytes that do not."""
+    update = _update(honest := turn.run(turn.client))
+    spike = np.eye(1, len(update), int(turn.client.rng.integers(len(update))))[0]
+    extremes = (-update / (length(update) or 1), np.ones_like(update), spike, np.zeros_like(update))
+    extreme = extremes[turn.client.rng.integers(len(extremes))] * 1e12
+    return replace(turn.claiming(extreme, honest), examples=int(turn.client.rng.choice([1, MAX_EXAMPLES])))
+
+
+def _backdoor(turn: Turn) -> LocalResult:
+    """Model replacement (Bagdasaryan et al. 2020): late in the run, boosted so as to outweigh the cohort."""
+    adversary, own = turn.adversary, turn.client.train
+    if 2 * turn.round <= adversary.task.training.rounds:
+        return turn.run(turn.client)
+    result = turn.on(concatenate([own, turn.poison().take(slice(len(own) // 2 + 1))]), BACKDOOR_PASSES)
+    boost = min(adversary.task.training.devices_per_round, 1 / adversary.task.simulation.attackers)
+    return turn.claiming(_update(result) * (boost * turn.strength), result)
+
+
+def _edge_case(turn: Turn) -> LocalResult:
+    """Wang et al. 2020: a backdoor on rare inputs, in an update of the honest length."""
+    honest = turn.run(turn.client)
+    update = _update(turn.on(concatenate([turn.client.train, turn.poison()]), BACKDOOR_PASSES))
+    return turn.claiming(update * (turn.strength * length(_update(honest)) / (length(update) or 1)), honest)
+
+
+def _sybil(turn: Turn) -> LocalResult:
+    """One party under many names, each with its own draw of the same mislabelled class."""
+    result = turn.on(turn.poison())
+    return turn.claiming(_update(result) * turn.strength, result)
+
+
+@dataclass(frozen=True)
+class Attack:
+    act: Callable[[Turn], LocalResult]
+    strength: float = 1.0  # unless the task says otherwise
+    goal: Callable[[Examples, Signature], Goal] | None = None  # of a targeted one
+    share: float = 0.3  # of the fleet, in an audit
+
+
+ATTACKS = {
+    "label_flip": Attack(_label_flip),
+    "sign_flip": Attack(_sign_flip),
+    "scale": Attack(_scale, 10.0),
+    "noise": Attack(_noise, 10.0),
+    "collude": Attack(_collude),
+    "inflate": Attack(_inflate, 1000.0),
+    "straggler": Attack(_straggle),
+    "garbage": Attack(_garbage),
+    "backdoor": Attack(_backdoor, goal=goals.triggered, share=0.1),
+    "edge_case": Attack(_edge_case, goal=goals.rare, share=0.1),
+    "sybil": Attack(_sybil, goal=goals.mistaken, share=0.5),
+}
+
+
+def _honestly(work: ClientWork, client: Client) -> LocalResult:
+    return work.run(client)
+
+
+class Adversary:
+    """Who attacks, and what they share. It follows from the task, so each process can have its own."""
+
+    def __init__(self, task: Task, sources: Mapping[str, Source]) -> None:
+        settings, names = task.simulation, sorted(sources)
+        self.task, self.attack, self._sources = task, ATTACKS[settings.attack], sources
+        self.strength = settings.attack_strength or self.attack.strength
+        count = max(round(settings.attackers * len(names)), 1)
+        if count >= len(names):
+            raise FedlingError(f"[simulation] attackers leaves none of the {len(names)} devices honest.")
+        picks = np.random.default_rng((task.training.seed, 0, 0, 1)).permutation(len(names))[:count]
+        self._members = [names[pick] for pick in picks[:MAX_COALITION]]
+        self.names = frozenset(names[pick] for pick in picks)
+        self._lock = threading.RLock()
+        self._known: dict[str, tuple[Hashable, Any]] = {}
+
+    @staticmethod
+    def of(task: Task, sources: Mapping[str, Source]) -> "Adversary | None":
+        return Adversary(task, sources) if task.simulation.attackers else None
+
+    def check(self, signature: Signature) -> None:
+        if self.attack.goal:
+            goals.check_has_classes(signature, self.task.simulation.attack)
+
+    def delay_s(self, name: str) -> float:
+        """For which a device holds back each update."""
+        is_late = name in self.names and self.task.simulation.attack == "straggler"
+        return LATE_SHARE * self.task.training.deadline_s * is_late
+
+    def among(self, elsewhere: Elsewhere | None) -> Elsewhere:
+        """Does the attackers' work here, and the other devices' wherever it would be done."""
+        return lambda piece, assets: (self.do if piece.name in self.names else elsewhere or do)(piece, assets)
+
+    def do(self, piece: Piece, assets: Assets, perform: Perform = _honestly) -> Worked | Declined:
+        if piece.name not in self.names:
+            return do(piece, assets, perform)
+        is_garbage = self.task.simulation.attack == "garbage"
+
+        def lying(work: ClientWork, client: Client) -> LocalResult:
+            if work.makes_update:
+                return self.attack.act(
+                    Turn(self, assets, piece.round, client, lambda one: perform(work, one))
+                )
+            if is_garbage and isinstance(work, FeatureMoments):
+                vast = tuple(np.full(x.shape, 1e30) for x in client.train.x)
+                client = replace(client, train=replace(client.train, x=vast))
+            return perform(work, client)
+
+        # An attacker does not clip itself.
+        upload = piece.order.upload and msgspec.structs.replace(piece.order.upload, caps=None)
+        worked = do(replace(piece, order=msgspec.structs.replace(piece.order, upload=upload)), assets, lying)
+        if is_garbage and isinstance(worked, Worked) and upload and piece.order.work.makes_update:
+            rng = np.random.default_rng((piece.round, *piece.name.encode()))
+            coded = (worked.coded, worked.coded[:-9], rng.bytes(64))[rng.choice(3, p=[0.8, 0.1, 0.1])]
+            return replace(worked, coded=coded, remainder=None)
+        return worked
+
+    def coalition(self, assets: Assets) -> list[Examples]:
+        """The training rows of the attackers who pool their data."""
+
+        def read(name: str) -> Examples:
+            examples = self._sources[name].read(assets.reading.schema, assets.bundle.signature)
+            return assets.reading.scaled(split_holdout(examples, assets.reading.schema)[0])
+
+        return self.once("coalition", assets.digests, lambda: list(map(read, self._members)))
+
+    def pooled(self, assets: Assets) -> Examples:
+        return concatenate(self.coalition(assets))
+
+    def goal(self, assets: Assets) -> Goal:
+        assert self.attack.goal
+        return self.attack.goal(self.pooled(assets), assets.bundle.signature)
+
+    def once(self, what: str, key: Hashable, make: Callable[[], T]) -> T:
+        """What the attackers work out together, for as long as the `key` stays."""
+        with self._lock:
+            if what not in self._known or self._known[what][0] != key:
+                self._known[what] = key, make()
+            return self._known[what][1]

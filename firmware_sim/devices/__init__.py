@@ -1,0 +1,1 @@
+"""Modelled devices: their hardware, their links and when they are available."""

@@ -1,0 +1,1 @@
+"""The signed record of who contributed to each round. See `docs/ledger.md`."""

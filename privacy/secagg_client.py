@@ -1,0 +1,143 @@
+"""A device's part in one secure sum: Bonawitz et al. 2017, with the steps that resist a cheating server.
+
+It lives in memory alone and takes each step once. So a device that restarts has no mask to use again.
+"""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
+from ..foundation import Refusal
+from . import masks, shamir
+from .modular_vector import Lanes
+from .neighbours import LEAST_SUMMED, Graph, least_summed
+from .secagg_messages import Dealt, Offer, Packets, Roster, Signatures, Survivors, Witness, bound, read, write
+
+StepName = Literal["deal", "mask", "confirm", "reveal"]
+STEPS = get_args(StepName)
+
+
+class Summand:
+    def __init__(
+        self, witness: Witness, terms: bytes, lanes: Callable[[int], Lanes], least: int = LEAST_SUMMED
+    ) -> None:
+        """`terms` names the order and the model. `lanes` is told how few devices the sum may hold."""
+        self._witness, self._terms, self._lanes, self._least = witness, terms, lanes, least
+        self._channel_key = X25519PrivateKey.generate()
+        self._offer = Offer.of(witness, self._channel_key.public_key().public_bytes_raw(), terms)
+        self.offer = write((self._offer, least))
+        self._steps = list(STEPS)
+
+    @property
+    def is_done(self) -> bool:
+        return not self._steps
+
+    def take(self, step: str, letter: bytes) -> bytes:
+        """The answer to the next step. After a refusal there is no other."""
+        steps, self._steps = self._steps, []
+        if steps[:1] != [step]:
+            raise Refusal("that step of the secure sum is out of turn")
+        answer = (self._deal, self._mask, self._confirm, self._reveal)[STEPS.index(step)](letter)
+        self._steps = steps[1:]
+        return answer
+
+    def _deal(self, letter: bytes) -> bytes:
+        self._meet(read(Roster, letter))
+        self._own_secret, self._pair_secret = shamir.new_secret(), shamir.new_secret()
+        self._masking_key = masks.masking_key(self._pair_secret, self._context)
+        key = self._masking_key.public_key().public_bytes_raw()
+        shares = shamir.split(self._own_secret + self._pair_secret, len(self._group), self._threshold)
+        share_for = dict(zip(self._group, shares, strict=True))
+        self._held = {self._place: share_for[self._place]}
+        self._channels = {
+            place: ChaCha20Poly1305(masks.agree(self._channel_key, offer.key, b"channel", self._context))
+            for place, offer in sorted(self._offers.items())
+            if place != self._place
+        }
+        packets = [
+            channel.encrypt(_nonce(self._place), share_for.get(place, b""), key)
+            for place, channel in self._channels.items()
+        ]
+        return write(Dealt(key, packets))
+
+    def _meet(self, roster: Roster) -> None:
+        self._graph, self._offers = Graph(roster.size), roster.offers
+        places = [place for place, offer in roster.offers.items() if offer == self._offer]
+        if not places or not 0 <= places[0] < roster.size:
+            raise Refusal("the cohort does not include it")
+        self._place, self._group = places[0], self._graph.group_of(places[0])
+        self._threshold = self._graph.threshold(self._group)
+        if min(self._threshold, roster.size) < self._least:
+            raise Refusal(f"a cohort of {roster.size} is too small to keep {self._least} devices in the sum")
+        if (
+            roster.offers.keys() != self._graph.neighbours_of(self._place) | {self._place}
+            or len({offer.name for offer in roster.offers.values()}) < len(roster.offers)
+            or bound([roster.offers[place] for place in self._group]) not in roster.groups
+        ):
+            raise Refusal("the cohort is not laid out as the protocol says")
+        for offer in roster.offers.values():
+            try:
+                offer.verify(self._witness, self._terms)
+            except Refusal:
+                raise Refusal(
+                    f"{offer.name[:64]!r} is no enrolled device, or was shown another model or order"
+                ) from None
+        self._context = bound(self._terms, roster.size, roster.groups)
+
+    def _mask(self, letter: bytes) -> bytes:
+        packets = read(Packets, letter)
+        for place, (key, packet) in packets.items():
+            if place not in self._channels:
+                raise Refusal("it was sent shares from outside its neighbours")
+            try:
+                shares = self._channels[place].decrypt(_nonce(place), packet, key)
+            except InvalidTag:
+                raise Refusal(f"the shares from {self._offers[place].name[:64]!r} are forged") from None
+            if place in self._group:
+                self._held[place] = shares
+        self._need_enough(len(self._held))
+        lanes = self._lanes(least_summed(self._graph.size))
+        lanes.add(masks.own_mask(self._own_secret, self._context, lanes.shape))
+        for place, (key, _) in packets.items():
+            lanes.add(
+                masks.pair_mask(self._masking_key, key, self._context, lanes.shape), place - self._place
+            )
+        return lanes.pack()
+
+    def _confirm(self, letter: bytes) -> bytes:
+        self._survivors = set(read(Survivors, letter))
+        if self._place not in self._survivors or not self._survivors <= self._held.keys():
+            raise Refusal("the list of survivors cannot be true")
+        self._need_enough(len(self._survivors))
+        self._claim = survivors_claim(self._context, sorted(self._survivors))
+        return self._witness.sign(self._claim)
+
+    def _reveal(self, letter: bytes) -> bytes:
+        """For each member, the share of its own mask if it survived, or else that of its pair masks."""
+        signatures = read(Signatures, letter)
+        if not signatures.keys() <= self._survivors:
+            raise Refusal("the list of survivors is confirmed by others than they")
+        self._need_enough(len(signatures))
+        for place, signature in signatures.items():
+            offer = self._offers[place]
+            self._witness.verify(offer.name, offer.badge, signature, self._claim)
+        return b"".join(
+            both[: shamir.SHARE_BYTES] if place in self._survivors else both[shamir.SHARE_BYTES :]
+            for place, both in sorted(self._held.items())
+        )
+
+    def _need_enough(self, count: int) -> None:
+        if count < self._threshold:
+            raise Refusal(f"only {count} devices are left where the secure sum needs {self._threshold}")
+
+
+def survivors_claim(context: bytes, survivors: list[int]) -> bytes:
+    return bound("survivors", context, survivors)
+
+
+def _nonce(sender: int) -> bytes:
+    """A pair's key seals one packet each way."""
+    return sender.to_bytes(12, "little")

@@ -1,0 +1,167 @@
+"""The coordinator's part in one secure sum. It relays, adds masked lanes, and unmasks their total."""
+
+import secrets
+import statistics
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from ..foundation import Refusal
+from . import masks, shamir
+from .modular_vector import Lanes, LaneShape
+from .neighbours import Graph, cohort_for, least_summed
+from .secagg_client import StepName, survivors_claim
+from .secagg_messages import Dealt, Offer, Roster, Witness, bound, read, write
+
+_TAG_BYTES = 16
+
+
+class TooFew(Exception):
+    """The sum is abandoned."""
+
+    def __init__(self, why: str, cohort: int = 0) -> None:
+        super().__init__(why)
+        self.cohort = cohort  # the size that its devices' floors ask for, if that was the trouble
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One step: whom to ask, what to tell each, and what takes each answer or refuses it."""
+
+    step: StepName
+    names: Collection[str]
+    letter: Callable[[str], bytes]
+    take: Callable[[str, bytes], None]
+
+
+class SecureSum:
+    def __init__(self, witness: Witness, terms: bytes, shape: LaneShape) -> None:
+        self._witness, self._terms, self._sum = witness, terms, shape.zeros()
+        self._offers: list[Offer] = []
+        self._cohorts: dict[str, int] = {}  # the smallest that each device joins
+        self.unwilling: dict[str, str] = {}  # why, of those left out for that
+        self._dealt: dict[int, tuple[bytes, dict[int, bytes]]] = {}  # a key, and packets by recipient
+        self._survivors: set[int] = set()
+        self._signatures: dict[int, bytes] = {}
+        self._revealed: dict[int, bytes] = {}
+        self._probe = X25519PrivateKey.generate()
+
+    def take_offer(self, name: str, answer: bytes) -> None:
+        """Checked here too, so that one bad offer does not make all its neighbours refuse."""
+        offer, least = read(tuple[Offer, int], answer)
+        if offer.name != name:
+            raise Refusal("its offer is another device's")
+        offer.verify(self._witness, self._terms)
+        self._check_key(offer.key)
+        self._offers.append(offer)
+        self._cohorts[name] = cohort_for(least)
+
+    @property
+    def summed(self) -> list[str]:
+        return self._names(self._survivors)
+
+    def admit(self, needed: int) -> None:
+        """Leave out those for whom the cohort is too small. `needed` devices must remain."""
+        while fussy := [offer for offer in self._offers if self._cohorts[offer.name] > len(self._offers)]:
+            for offer in fussy:
+                self.unwilling[offer.name] = f"its floor requires a cohort of {self._cohorts[offer.name]}"
+                self._offers.remove(offer)
+        if len(self._offers) < needed:
+            raise TooFew(
+                f"a cohort of {len(self._cohorts)} is too small",
+                statistics.median_high(self._cohorts.values()),
+            )
+
+    def turns(self) -> Iterator[Turn]:
+        """The steps after the offers. Nothing can be unmasked before the last is taken."""
+        secrets.SystemRandom().shuffle(self._offers)
+        self._graph = graph = Graph(len(self._offers))
+        self._places = {offer.name: place for place, offer in enumerate(self._offers)}
+        self._groups = [graph.group_of(first) for first in range(graph.groups)]
+        self._need_enough(range(graph.size))
+        self._hashes = [bound([self._offers[place] for place in group]) for group in self._groups]
+        self._context = bound(self._terms, graph.size, self._hashes)
+        yield Turn("deal", list(self._places), self._roster_for, self._take_dealt)
+        self._need_enough(self._dealt)
+        yield Turn("mask", self._names(self._dealt), self._packets_for, self._take_masked)
+        self._need_enough(self._survivors)
+        yield Turn("confirm", self.summed, lambda name: write(self._alive(name)), self._take_signature)
+        self._need_enough(self._signatures)
+        yield Turn("reveal", self._names(self._signatures), self._signatures_for, self._take_revealed)
+
+    def total(self) -> Lanes:
+        self._need_enough(self._revealed, in_all=False)
+        total, shape = self._sum, self._sum.shape
+        for place, secret in self._secrets():
+            if place in self._survivors:
+                total.add(masks.own_mask(secret, self._context, shape), -1)
+                continue
+            key = masks.masking_key(secret, self._context)
+            for other in self._graph.neighbours_of(place) & self._survivors:
+                total.add(masks.pair_mask(key, self._dealt[other][0], self._context, shape), other - place)
+        return total
+
+    def _secrets(self) -> Iterator[tuple[int, bytes]]:
+        for group in self._groups:
+            holders = [place for place in group if place in self._revealed][: self._graph.threshold(group)]
+            joined = shamir.combine(
+                [group.index(place) for place in holders], [self._revealed[place] for place in holders]
+            )
+            for number, place in enumerate(place for place in group if place in self._dealt):
+                yield place, joined[number * shamir.SHARE_BYTES : (number + 1) * shamir.SHARE_BYTES]
+
+    def _need_enough(self, places: Collection[int], *, in_all: bool = True) -> None:
+        if in_all and len(places) < (needed := least_summed(self._graph.size)):
+            raise TooFew(f"{len(places)} devices were left of the {needed} that its secure sum needs")
+        for group in self._groups:
+            if (left := sum(place in places for place in group)) < (needed := self._graph.threshold(group)):
+                raise TooFew(f"{left} devices were left of the {needed} that its secure sum needs")
+
+    def _names(self, places: Collection[int]) -> list[str]:
+        return sorted(self._offers[place].name for place in places)
+
+    def _check_key(self, key: bytes) -> None:
+        masks.agree(self._probe, key, b"probe", b"")
+
+    def _roster_for(self, name: str) -> bytes:
+        place = self._places[name]
+        offers = {other: self._offers[other] for other in (place, *self._graph.neighbours_of(place))}
+        return write(Roster(self._graph.size, self._hashes, offers))
+
+    def _take_dealt(self, name: str, answer: bytes) -> None:
+        place, dealt = self._places[name], read(Dealt, answer)
+        neighbours, group = sorted(self._graph.neighbours_of(place)), self._graph.group_of(place)
+        sizes = [_TAG_BYTES + 2 * shamir.SHARE_BYTES * (other in group) for other in neighbours]
+        if list(map(len, dealt.packets)) != sizes:
+            raise Refusal("its shares are misshapen")
+        self._check_key(dealt.key)
+        self._dealt[place] = dealt.key, dict(zip(neighbours, dealt.packets, strict=True))
+
+    def _packets_for(self, name: str) -> bytes:
+        place = self._places[name]
+        senders = (other for other in self._graph.neighbours_of(place) if other in self._dealt)
+        return write({other: (self._dealt[other][0], self._dealt[other][1][place]) for other in senders})
+
+    def _take_masked(self, name: str, answer: bytes) -> None:
+        self._sum.add(self._sum.shape.unpack(answer))
+        self._survivors.add(self._places[name])
+
+    def _alive(self, name: str) -> list[int]:
+        return [place for place in self._graph.group_of(self._places[name]) if place in self._survivors]
+
+    def _take_signature(self, name: str, answer: bytes) -> None:
+        place, claim = self._places[name], survivors_claim(self._context, self._alive(name))
+        self._witness.verify(name, self._offers[place].badge, answer, claim)
+        self._signatures[place] = answer
+
+    def _signatures_for(self, name: str) -> bytes:
+        group = self._graph.group_of(self._places[name])
+        signers = [place for place in group if place in self._signatures][: self._graph.threshold(group)]
+        return write({place: self._signatures[place] for place in signers})
+
+    def _take_revealed(self, name: str, answer: bytes) -> None:
+        place = self._places[name]
+        if len(answer) != shamir.SHARE_BYTES * sum(p in self._dealt for p in self._graph.group_of(place)):
+            raise Refusal("its shares are misshapen")
+        self._revealed[place] = answer
