@@ -21,12 +21,12 @@ import msgspec
 
 from fedling.coordinator import Training
 from fedling.coordinator.fleet.mosquitto import find_mosquitto
-from fedling.edge_client.gossip import Plan
+from fedling.edge_client.gossip import GossipPlan
 from fedling.experiment import RunFolder, Task, export, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.firmware_sim.executor import Crew
-from fedling.firmware_sim.gossip import Mesh
-from fedling.firmware_sim.simulation import direct_fleet
+from fedling.firmware_sim.executor import Executor
+from fedling.firmware_sim.gossip import GossipSimulation
+from fedling.firmware_sim.simulation import direct_transport
 from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
@@ -86,20 +86,20 @@ def task_for(base: Path, peers: int, seed: int, kind: str, changes: dict) -> Tas
 def central(task: Task) -> dict:
     """Every device in every round, so that both train equally much."""
     training = Training(prepare(task), task.process(), None, {})
-    direct_fleet(training, device_sources(task.data, task.training.seed), Crew()).run()
+    direct_transport(training, device_sources(task.data, task.training.seed), Executor()).run()
     assert training.last_record
     return {"accuracy": training.last_record.metrics["accuracy"]}
 
 
 def virtual(task: Task, out: Path) -> dict:
     sources = device_sources(task.data, task.training.seed)
-    mesh = Mesh(Plan(prepare(task), len(sources)), sources, RunFolder(out), {})
+    gossip = GossipSimulation(GossipPlan(prepare(task), len(sources)), sources, RunFolder(out), {})
     try:
-        mesh.run_in_memory(VirtualNetwork())
+        gossip.run_in_memory(VirtualNetwork())
     except FedlingError as error:
         print(error)
         return dict.fromkeys(("accuracy", "worst", "model", "ledger", "membership"), math.nan)
-    mesh.close()
+    gossip.close()
     measured = RunFolder(out).history()[-1].measurements
     return {"accuracy": measured["peers_mean_accuracy"], "worst": measured["peers_worst_accuracy"]} | {
         purpose: measured[f"{purpose}_bytes_a_peer_round"] for purpose in ("model", "ledger", "membership")

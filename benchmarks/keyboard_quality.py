@@ -22,7 +22,7 @@ from fedling.models import Keyboard, Trainer
 from fedling.models.data import read_examples
 from fedling.models.data.files import data_files
 from fedling.models.keyboard import Vocabulary
-from fedling.models.keyboard.scoring import Score, network_chances
+from fedling.models.keyboard.scoring import KeyboardScore, network_chances
 from fedling.models.keyboard.trigram import Trigram
 from fedling.models.keyboard.vocabulary import RESERVED
 from fedling.models.optimizers import Adam
@@ -81,7 +81,10 @@ def train_centrally(task: Task, epochs: int) -> np.ndarray:
 
 
 def score_trigram(train: list[str], test: list[str], vocabulary: Vocabulary) -> dict[str, float]:
-    model, score = Trigram(map(vocabulary.encode, train), RESERVED + len(vocabulary.words)), Score(vocabulary)
+    model, score = (
+        Trigram(map(vocabulary.encode, train), RESERVED + len(vocabulary.words)),
+        KeyboardScore(vocabulary),
+    )
     for text in test:
         score.add(text, (chances[RESERVED:] for chances in model.chances(vocabulary.encode(text))))
     return score.shares
@@ -95,14 +98,14 @@ def score_networks(
     ((length,),) = int8.input_shapes
     rng = np.random.default_rng(0)
     checkpoint, scores = RunFolder(run).resume({}), {}
-    federated = checkpoint.state.model.restored(Assets(checkpoint.assets).space).weights
+    federated = checkpoint.state.model.restored(Assets(checkpoint.assets).basis).weights
 
     def add(label: str, text: str, weights: np.ndarray | None = None, history: str = "") -> None:
         def predict(rows: np.ndarray) -> np.ndarray:
             return (int8.predict(rows) if weights is None else trainer.predict(weights, (rows,)))[0]
 
         chances = network_chances(predict, length, vocabulary.encode(text), len(vocabulary.words))
-        scores.setdefault(label, Score(vocabulary)).add(text, chances, history)
+        scores.setdefault(label, KeyboardScore(vocabulary)).add(text, chances, history)
 
     for text in test:
         add("federated, int8", text)

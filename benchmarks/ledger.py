@@ -22,7 +22,7 @@ def run(prepared: Prepared, folder: RunFolder | None) -> tuple[Training, int, fl
     task, spent_s = prepared.task, []
     training = Training(prepared, task.process(), folder, {})
     sources = device_sources(task.data, task.training.seed)
-    record = training.bookkeeper.record
+    record = training.ledger.record
 
     def timed(*arguments: object) -> object:
         began_s = time.thread_time()
@@ -30,7 +30,7 @@ def run(prepared: Prepared, folder: RunFolder | None) -> tuple[Training, int, fl
         spent_s.append(time.thread_time() - began_s)
         return head
 
-    training.bookkeeper.record = timed
+    training.ledger.record = timed
     coordinator = Coordinator(training, Identity("@coordinator", Keys.generate(), IN_MEMORY), len(sources))
     run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY))
     return training, coordinator.spent().bytes.total, sum(spent_s)

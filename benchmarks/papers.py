@@ -19,8 +19,8 @@ import numpy as np
 from fedling.coordinator import Coordinator, Training
 from fedling.experiment import RoundRecord, Task, load_task, prepare
 from fedling.firmware_sim import simulate
-from fedling.firmware_sim.direct_transport import DirectFleet
-from fedling.firmware_sim.executor import crew
+from fedling.firmware_sim.direct_transport import DirectTransport
+from fedling.firmware_sim.executor import open_executor
 from fedling.firmware_sim.simulation import IN_MEMORY, run_in_memory, virtual_devices
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
@@ -50,14 +50,14 @@ def train(
     records: list[RoundRecord] = []
     training = Training(prepare(task), task.process(), None, {}, lambda r: records.append(r) or until(r))
     sources = device_sources(task.data, task.training.seed)
-    with crew(cores=cores) as workers:
+    with open_executor(cores=cores) as executor:
         if task.simulation.wire:
             coordinator = Coordinator(
                 training, Identity("@coordinator", Keys.generate(), IN_MEMORY), len(sources)
             )
-            run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY), workers)
+            run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY), executor)
         else:
-            DirectFleet(training, sources, workers).run()
+            DirectTransport(training, sources, executor).run()
     return training, records
 
 

@@ -25,7 +25,7 @@ from sklearn.preprocessing import StandardScaler
 from fedling.experiment import load_task
 from fedling.firmware_sim import simulate
 from fedling.models import TfliteModel
-from fedling.parties.vertical import Encoding
+from fedling.parties.vertical import EncoderRound
 
 HEAD = f"{Path(__file__).parent.parent.absolute()}/examples/vertical/model.py:head"
 # Columns X1 to X23, from 0: the limit and demographics, repayment status, bills and payments.
@@ -108,7 +108,7 @@ def vertical_tables(credit: Credit, folder: Path, seed: int) -> tuple[dict, np.n
 
 def vertical_run(credit: Credit, folder: Path, name: str, parties: dict, seed: int, **changes: dict) -> dict:
     received: dict[int, list] = defaultdict(list)  # by person, the gradients that the cards party got
-    descend = Encoding.descend
+    descend = EncoderRound.descend
 
     def listening(self: Any, gradient: np.ndarray, rate: float) -> None:
         if self._party.name == "cards":
@@ -117,7 +117,7 @@ def vertical_run(credit: Credit, folder: Path, name: str, parties: dict, seed: i
                 received[int(self._party.people.keys[row])].append(own)
         descend(self, gradient, rate)
 
-    with mock.patch.object(Encoding, "descend", listening):
+    with mock.patch.object(EncoderRound, "descend", listening):
         out, summary = run(folder, name, "vertical", parties, seed, **changes)
     gradients, labels = np.array([np.concatenate(own) for own in received.values()]), credit.y[list(received)]
     guesser = RandomForestRegressor(max_features="sqrt", random_state=seed).fit(

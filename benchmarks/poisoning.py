@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedling.coordinator.anomaly_scores import Suspicion
+from fedling.coordinator.anomaly_scores import AnomalyScores
 from fedling.experiment import Task, load_task
 from fedling.experiment.task.settings.aggregation import AggregationSettings
 from fedling.federated import Clipped, Contribution, WeightedMean
 from fedling.firmware_sim.audit.poisoning import PoisoningTable, poisoning_table
-from fedling.quantization import Layout, Model, Trained
+from fedling.quantization import Layout, Model, RawUpdate
 from fedling.quantization.pruning import Sampled
 
 RECOMMENDED = "foolsgold_krum"
@@ -78,9 +78,9 @@ def show_cost() -> None:
     layout, rng = Layout(((784, 200), (200,), (200, 200), (200,), (200, 10), (10,))), np.random.default_rng(0)
     codec, model = Sampled(16), Model(rng.standard_normal(layout.size, np.float32))
     coded = [
-        codec.encode(Trained(rng.standard_normal(layout.size, np.float32)), layout, rng) for _ in range(20)
+        codec.encode(RawUpdate(rng.standard_normal(layout.size, np.float32)), layout, rng) for _ in range(20)
     ]
-    suspicion, seconds = Suspicion(AggregationSettings(), None, 0), {False: [], True: []}
+    suspicion, seconds = AnomalyScores(AggregationSettings(), None, 0), {False: [], True: []}
     for round, scored in itertools.product(range(1, 11), seconds):
         began_s = time.process_time()
         accumulator = Clipped(WeightedMean()).zero({"caps": (9, 1e9, 9)}, layout)

@@ -18,7 +18,7 @@ from typing import Any
 from papers import train
 
 from fedling.coordinator import Coordinator, Training
-from fedling.edge_client import Device, LocalWork, Shelf
+from fedling.edge_client import Device, LocalWork, ModelCache
 from fedling.experiment import load_task, prepare
 from fedling.experiment.pages import new_plot
 from fedling.federated import Order
@@ -83,8 +83,8 @@ class TimedWork(LocalWork):
     cpu_s = 0.0
 
     def answer(self, run: bytes, invite: Any, *more: Any) -> Any:
-        if Order.from_bytes(invite.order).guard:
-            self._discretion._badges._key_of.cache_clear()
+        if Order.from_bytes(invite.order).privacy:
+            self._privacy_policy._certificates._key_of.cache_clear()
             self.cpu_s = 0.0
         began_s = time.thread_time()
         answer = super().answer(run, invite, *more)
@@ -107,7 +107,7 @@ class TimedDevice(Device):
 
 
 def enrolled_fleet(training: Training) -> tuple[Coordinator, list[Any]]:
-    issuer, shelf, task = Keys.generate(), Shelf(), training.task
+    issuer, model_cache, task = Keys.generate(), ModelCache(), training.task
 
     def enrolled(name: str) -> Identity:
         keys = Keys.generate()
@@ -115,7 +115,8 @@ def enrolled_fleet(training: Training) -> tuple[Coordinator, list[Any]]:
 
     sources = device_sources(task.data, task.training.seed)
     devices = [
-        TimedDevice(TimedWork(name, data, shelf=shelf), enrolled(name)) for name, data in sources.items()
+        TimedDevice(TimedWork(name, data, model_cache=model_cache), enrolled(name))
+        for name, data in sources.items()
     ]
     return Coordinator(training, enrolled(COORDINATOR), len(devices)), devices
 

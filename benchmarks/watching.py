@@ -18,8 +18,8 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from fedling.coordinator import Coordinator, Training
-from fedling.coordinator.status import Watch
-from fedling.experiment.live import Beacon
+from fedling.coordinator.status import StatusCollector
+from fedling.experiment.live import StatusWriter
 from fedling.experiment.monitoring import dashboard
 from fedling.firmware_sim import simulate
 
@@ -75,8 +75,8 @@ def main(folder: Path, devices: int) -> None:
     for owner, names in (
         (Coordinator, ["handle"]),
         (Training, ["advance"]),
-        (Watch, ["received", "sent"]),
-        (Beacon, ["beat", "list_devices"]),
+        (StatusCollector, ["received", "sent"]),
+        (StatusWriter, ["beat", "list_devices"]),
     ):
         for name in names:
             meter(owner, name)

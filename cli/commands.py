@@ -16,7 +16,7 @@ from .ledger import ledger
 from .monitoring import dashboard, report
 from .options import FILE, FOLDER, cores_option, json_option, print_json, task_argument
 from .peer import peer
-from .running import Showing, shown
+from .running import RunDisplay, shown
 from .service import service
 from .suspects import readmit, suspects
 
@@ -73,7 +73,7 @@ for command in (audit, bench, dashboard, fleet, keyboard, ledger, peer, readmit,
 @click.option("--out", type=FOLDER, metavar="RUN", help="The run's folder.  [default: a new one in runs/]")
 @click.option("--rounds", type=click.IntRange(min=1), help="Fewer for a quick look, more for a better model.")
 @shown
-def demo(name: str, out: Path | None, rounds: int | None, showing: Showing) -> None:
+def demo(name: str, out: Path | None, rounds: int | None, showing: RunDisplay) -> None:
     """Run a broker, a coordinator and devices on this machine."""
     from ..firmware_sim import demo_task, run_locally
     from .keyboard import show_demo_keyboard
@@ -130,7 +130,7 @@ def export(task: Path, out: Path, as_json: bool) -> None:
 @click.option("--scheduler", metavar="ADDRESS", help="Do that work on this Dask cluster instead.")
 @shown
 def simulate(
-    task: Path, out: Path, broker: str | None, cores: int | None, scheduler: str | None, showing: Showing
+    task: Path, out: Path, broker: str | None, cores: int | None, scheduler: str | None, showing: RunDisplay
 ) -> None:
     """Run a task on virtual devices, in memory."""
     from ..experiment import load_task
@@ -157,7 +157,7 @@ def simulate(
 @click.option("--stay", is_flag=True, help="After the run, keep handing its model to devices that come.")
 @_wait
 @shown
-def serve(task: Path, out: Path, showing: Showing, **options: Any) -> None:
+def serve(task: Path, out: Path, showing: RunDisplay, **options: Any) -> None:
     """Run a task on real devices."""
     from ..coordinator import serve
     from ..experiment import load_task

@@ -21,7 +21,7 @@ from rich.table import Table
 
 from ..coordinator import OnRound
 from ..experiment import RoundRecord, Summary, Task
-from ..experiment.monitoring import Status
+from ..experiment.monitoring import RunStatus
 from ..experiment.run_folder import PrivacySpent
 from ..experiment.suspects import read_suspects
 from ..foundation import byte_size, duration
@@ -147,7 +147,7 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
     console.print(f"\nThe run is in {run}: {', '.join(files)} and summary.json.", soft_wrap=True)
 
 
-def show_runs(statuses: Sequence[Status]) -> None:
+def show_runs(statuses: Sequence[RunStatus]) -> None:
     metrics = list(dict.fromkeys(name for status in statuses for name in status.metrics))
     rows = [["run", "state", "rounds", *metrics, "up", "down", "updates", "refused", "epsilon"]]
     for status in statuses:

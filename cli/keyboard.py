@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..models.keyboard import Keyboard
-from ..models.keyboard.suggestions import Offer
+from ..models.keyboard.suggestions import Suggestion
 
 if TYPE_CHECKING:
     from ..experiment import Summary, Task
@@ -41,13 +41,13 @@ def serve_keyboard(run: Path | None, require: str | None, options: dict[str, Any
             threading.Event().wait()
 
 
-def _type_in_terminal(offers_after: Callable[[str], list[Offer]]) -> None:
+def _type_in_terminal(offers_after: Callable[[str], list[Suggestion]]) -> None:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
     keys = KeyBindings()
 
-    def offers() -> list[Offer]:
+    def offers() -> list[Suggestion]:
         return offers_after(session.default_buffer.document.text_before_cursor)
 
     for rank, key in ((0, "tab"), (0, "f1"), (1, "f2"), (2, "f3")):

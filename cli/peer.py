@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .options import FILE, FOLDER, print_json, task_argument
-from .running import Showing, shown
+from .running import RunDisplay, shown
 
 if TYPE_CHECKING:
     from ..experiment import RoundRecord, Task
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 @click.option("--require", metavar="LIST", help="Gossip: as for `fedling device`.  [default: charging,cool]")
 @click.option("--wait", is_flag=True, help="Keep trying if no broker is up yet.")
 @shown
-def peer(task: Path, out: Path, showing: Showing, brokers: tuple[str, ...], **options: Any) -> None:
+def peer(task: Path, out: Path, showing: RunDisplay, brokers: tuple[str, ...], **options: Any) -> None:
     """Be a gossip peer, or a party to vertical or transfer learning."""
     from ..experiment import load_task
 
@@ -67,7 +67,7 @@ def peer(task: Path, out: Path, showing: Showing, brokers: tuple[str, ...], **op
 def _gossip(
     task: "Task",
     out: Path,
-    showing: Showing,
+    showing: RunDisplay,
     brokers: tuple[str, ...],
     fleet: Path | None,
     require: str | None,

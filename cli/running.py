@@ -24,7 +24,7 @@ DASHBOARD_PORT = 8642
 
 
 @dataclass
-class Showing:
+class RunDisplay:
     as_json: bool
     dashboard: bool
     tensorboard: bool
@@ -90,7 +90,7 @@ def shown(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_showing(as_json: bool, dashboard: bool, tensorboard: bool, **others: Any) -> None:
         with contextlib.ExitStack() as stack:
-            command(showing=Showing(as_json, dashboard, tensorboard, stack), **others)
+            command(showing=RunDisplay(as_json, dashboard, tensorboard, stack), **others)
 
     return with_showing
 

@@ -10,16 +10,22 @@ import msgspec
 from ..experiment.suspects import FILE, Suspect, changing_suspects
 from ..experiment.task.settings.aggregation import AggregationSettings
 from ..federated import Accumulator
-from ..federated.aggregators.anomaly_detection import SIGNS, Examiner, Glance, Measures, Screening
+from ..federated.aggregators.anomaly_detection import (
+    SIGNS,
+    AnomalyDetector,
+    Measures,
+    Screening,
+    UpdateSketch,
+)
 from ..quantization import Layout, Model
 
 log = logging.getLogger(__name__)
 
 
-class Suspicion:
+class AnomalyScores:
     def __init__(self, settings: AggregationSettings, run: Path | None, round: int) -> None:
         """`round` is the last finished one. Without a `run` folder the scores are kept in memory."""
-        self._drops, self._run, self._examiner = settings.drops, run, Examiner()
+        self._drops, self._run, self._detector = settings.drops, run, AnomalyDetector()
         self._ignores, self._ignored = settings.ignores, set[str]()
         self._measures: dict[str, Measures] = {}  # of this round
         self.suspects: dict[str, Suspect] = {}
@@ -37,8 +43,8 @@ class Suspicion:
         # From one sub-model to the next, it is not learning that changes the weights most.
         weights = None if model.grid and model.grid.sub_model else model.weights[: layout.size]
 
-        def examine(group: dict[str, Glance]) -> None:
-            self._measures |= self._examiner.measures(group, weights)
+        def examine(group: dict[str, UpdateSketch]) -> None:
+            self._measures |= self._detector.measures(group, weights)
 
         return Screening(accumulator, layout.size, examine, self._ignored)
 

@@ -19,21 +19,21 @@ HOUR_S = 3600
 _HOURS_KEPT = 25  # so that any 24 hours lie within them
 
 
-class Accounts(msgspec.Struct):
+class BytesSpent(msgspec.Struct):
     clock_s: float = 0.0  # stands still while no coordinator runs
     hours: dict[int, dict[str, int]] = {}  # by hour and device
 
 
-_ACCOUNTS = StoredFormat("budget", 1, Accounts)
+_ACCOUNTS = StoredFormat("budget", 1, BytesSpent)
 
 
-class Budget:
+class ByteBudget:
     def __init__(
         self,
         round_bytes: int | None,
         day_bytes: int | None,
-        accounts: Accounts,
-        store: Callable[[Accounts], None],
+        accounts: BytesSpent,
+        store: Callable[[BytesSpent], None],
     ) -> None:
         self._round_bytes, self._day_bytes = round_bytes or math.inf, day_bytes or math.inf
         self._accounts, self._store, self._changed = accounts, store, False
@@ -44,9 +44,9 @@ class Budget:
         self._usual: dict[str, float] = {}  # what each device's last round cost
 
     @classmethod
-    def of(cls, limits: CompressionSettings, assets: Assets, folder: RunFolder | None) -> "Budget":
+    def of(cls, limits: CompressionSettings, assets: Assets, folder: RunFolder | None) -> "ByteBudget":
         path = folder and folder.path / "budget"
-        accounts = _ACCOUNTS.read(path) if path and path.exists() else Accounts()
+        accounts = _ACCOUNTS.read(path) if path and path.exists() else BytesSpent()
         budget = cls(
             limits.round_budget_bytes,
             limits.day_budget_bytes,
@@ -55,7 +55,7 @@ class Budget:
         )
         # A blank device's first round: the assets, running statistics both ways, and headers.
         budget._first_bytes = (
-            int(1.06 * sum(map(len, assets.blobs))) + 9 * assets.space.layout.state_size + 1900
+            int(1.06 * sum(map(len, assets.blobs))) + 9 * assets.basis.layout.state_size + 1900
         )
         if budget.most_bytes < budget._first_bytes:
             raise FedlingError(

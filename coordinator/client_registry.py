@@ -16,7 +16,7 @@ REMEMBERED_SESSIONS = 64
 Revoked = Callable[[], Set[str]]  # asked often, so that a revocation takes effect at once
 
 
-class Unwelcome(Refusal):
+class JoinRefused(Refusal):
     """A refusal that the device is told of, since the same status would be refused again."""
 
     def __init__(self, why: str, answer: Message | None = None) -> None:
@@ -37,7 +37,7 @@ class Member:
     old_sessions: tuple[bytes, ...] = ()
 
 
-class Roster:
+class ClientRegistry:
     def __init__(self, identity: Identity, revoked: Revoked) -> None:
         self._identity, self.revoked = identity, revoked
         self.members: dict[str, Member] = {}
@@ -47,12 +47,12 @@ class Roster:
     def admit(self, name: str, status: Status) -> int | None:
         """Take in a verified status. Returns the connections made since the last, or None for a repeat."""
         if name in self.revoked():
-            raise Unwelcome(f"{name!r} is revoked")
+            raise JoinRefused(f"{name!r} is revoked")
         member = self.members.get(name)
         if member is None or member.verifying_key != status.verifying_key:
             member = self.members[name] = self._newcomer(name, status, member)
         if status.session in member.old_sessions:
-            raise Unwelcome("its status is a replay", Rejoin())
+            raise JoinRefused("its status is a replay", Rejoin())
         if status.session != member.session:
             if member.session:
                 member.old_sessions = (*member.old_sessions, member.session)[-REMEMBERED_SESSIONS:]
@@ -77,9 +77,9 @@ class Roster:
         self._identity.check(name, status.verifying_key, card)
         if self._identity.fleet_key is None:
             if name in self.online:
-                raise Unwelcome(f"the name {name!r} is in use by another device")
+                raise JoinRefused(f"the name {name!r} is in use by another device")
         elif holder and card and card.serial < holder.serial:
-            raise Unwelcome(f"{name!r} has been renewed, and this is an older identity file")
+            raise JoinRefused(f"{name!r} has been renewed, and this is an older identity file")
         if holder is None and len(self.members) >= MAX_MEMBERS:
             raise Refusal(f"the fleet already has {MAX_MEMBERS} devices")
         return (

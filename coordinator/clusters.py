@@ -10,23 +10,25 @@ import numpy as np
 
 from ..experiment.run_folder import Checkpoint
 from ..federated.clustering import MAX_CLUSTERS, find_centres
-from .transport import Audience, Whom
+from .transport import Audience, ClientSampler
 
 log = logging.getLogger(__name__)
 
 
-def each_cluster(checkpoint: Checkpoint, audience: Audience, size: int) -> Iterator[Whom]:
+def each_cluster(checkpoint: Checkpoint, audience: Audience, size: int) -> Iterator[ClientSampler]:
     """Each gets its share of `size`. A device not yet placed is handed the largest one's model."""
     cluster_of = checkpoint.cluster_of
     if not cluster_of:
-        yield Whom(audience, size)
+        yield ClientSampler(audience, size)
         return
     unplaced = 0 if audience.is_delivery else None
     for cluster, members in enumerate(
         np.bincount(list(cluster_of.values()), minlength=len(checkpoint.states))
     ):
         share = max(1, math.ceil(round(size * members / len(cluster_of), 6)))
-        yield Whom(audience, share, lambda name, cluster=cluster: cluster_of.get(name, unplaced) == cluster)
+        yield ClientSampler(
+            audience, share, lambda name, cluster=cluster: cluster_of.get(name, unplaced) == cluster
+        )
 
 
 def with_devices(

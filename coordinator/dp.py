@@ -11,16 +11,16 @@ from ..experiment.run_folder import PrivacySpent, RunFolder
 from ..experiment.task.task import Task
 from ..federated import Aggregate
 from ..federated.aggregation import State
-from ..federated.private.dp_mean import FIRST_CLIP, PrivateMean, noise_of_sum
+from ..federated.private.dp_mean import FIRST_CLIP, DpMean, noise_of_sum
 from ..foundation import FedlingError
-from ..privacy import Lanes
+from ..privacy import ModularVector
 from ..privacy.neighbours import least_summed
 from ..privacy.release import Release
 from ..privacy.wrapping import wrapped_share
-from ..quantization import length
+from ..quantization import l2_norm
 from .quorum import MAX_REFUSED_ATTEMPTS, commonest
 from .secagg import Gathering
-from .transport import Call, Outcome
+from .transport import ExchangeResult, Request
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ class NoisyPlanner:
             path=books,
         )
 
-    def plan(self, call: Call, online: Collection[str], size: int, least: int, state: State) -> "NoisyPlan":
+    def plan(
+        self, call: Request, online: Collection[str], size: int, least: int, state: State
+    ) -> "NoisyPlan":
         if call.collect.work.makes_update:
             release = self.accountant.draw(online, size, call.round, self.task.training.rounds, least)
         else:
@@ -78,14 +80,14 @@ class NoisyPlanner:
 class NoisyPlan:
     is_pilot = False
 
-    def __init__(self, planner: NoisyPlanner, call: Call, release: Release, state: State) -> None:
+    def __init__(self, planner: NoisyPlanner, call: Request, release: Release, state: State) -> None:
         self._planner, self._call, self._release = planner, call, release
         self._settings = planner.task.privacy
         self.cohort = release.names
         self.asked = release.expected or len(release.names)
         weights = call.collect.model.weights
         # Of a typical weight when the run began.
-        self._scale = state.get("scale") or max(length(weights) / math.sqrt(len(weights)), _LEAST_SCALE)
+        self._scale = state.get("scale") or max(l2_norm(weights) / math.sqrt(len(weights)), _LEAST_SCALE)
         self.scheme = self._scheme(state)
         # Noise that a device adds in the clear is released by that device, so it is paid for in advance.
         self._is_prepaid = self._settings.noise_added == "local" and not self._settings.hides_updates
@@ -96,7 +98,7 @@ class NoisyPlan:
         if not self._is_prepaid:
             self._planner.accountant.debit(self._release, names)
 
-    def in_clear(self, gathering: Gathering) -> Generator[Call, Outcome, Lanes]:
+    def in_clear(self, gathering: Gathering) -> Generator[Request, ExchangeResult, ModularVector]:
         """Where the task hides its sums, this stands in for them in a simulation without messages."""
         if not self._settings.hides_updates:
             return (yield from gathering.clear(32, self.scheme.check))
@@ -105,7 +107,7 @@ class NoisyPlan:
             self.scheme.with_noise(total, least_summed(gathering.devices) / gathering.devices)
         return total
 
-    def aggregate(self, gathering: Gathering, total: Lanes) -> Aggregate:
+    def aggregate(self, gathering: Gathering, total: ModularVector) -> Aggregate:
         self._planner.check_answered(gathering)
         scheme, call = self.scheme, self._call
         narrow, wide = (scheme.with_noise(total) if scheme.noise == "central" else total).signed()
@@ -115,16 +117,16 @@ class NoisyPlan:
         state = aggregate.state | {"scale": self._scale}
         return replace(aggregate, state=state, measurements=aggregate.measurements | wrapped)
 
-    def _scheme(self, state: State) -> PrivateMean:
+    def _scheme(self, state: State) -> DpMean:
         settings, multiplier = self._settings, self._release.multiplier
         if not self._call.collect.work.makes_update:
-            return PrivateMean(settings.noise_added, multiplier)
+            return DpMean(settings.noise_added, multiplier)
         devices = round(self.asked)
         # Noise lengthens the updates that the clip follows, and would then feed on itself. So that of all
         # rounds together is held to the size of the first weights.
         noisy = noise_of_sum(settings.noise_added, multiplier, devices) / max(devices, 1)
         ceiling = self._scale / (noisy * math.sqrt(self._planner.task.training.rounds))
-        return PrivateMean.planned(
+        return DpMean.planned(
             settings.noise_added,
             multiplier,
             clip=settings.clip or min(state.get("clip", FIRST_CLIP), ceiling),

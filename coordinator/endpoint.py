@@ -14,7 +14,7 @@ from ..protocol.refusal_log import RefusalLog
 from ..protocol.traffic import exchange_bytes
 from ..protocol.transfers import Delivery, Transfers
 from .announcer import Announcer
-from .client_registry import Revoked, Roster, Unwelcome
+from .client_registry import ClientRegistry, JoinRefused, Revoked
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ Wanted = Callable[[str, Message], int | None]
 
 
 @dataclass(frozen=True)
-class Heard:
+class VerifiedMessage:
     """A member's verified message, its will, or a piece of a transfer, which shows only that it is there."""
 
     name: str
@@ -42,7 +42,7 @@ def take_frame(
     transfers: Transfers,
     wanted: Wanted,
     now_s: float,
-) -> Heard:
+) -> VerifiedMessage:
     """One frame from a member whose key is known."""
     delivery = None
     match frame:
@@ -57,16 +57,16 @@ def take_frame(
             else:
                 delivery = transfers.begin(name, frame, max_bytes, now_s)
     if delivery is None:
-        return Heard(name, frame)
-    return Heard(name, delivery.message, delivery.parts, signed=delivery.signed, key=key)
+        return VerifiedMessage(name, frame)
+    return VerifiedMessage(name, delivery.message, delivery.parts, signed=delivery.signed, key=key)
 
 
-class Switchboard:
+class ServerEndpoint:
     def __init__(
         self, identity: Identity, revoked: Revoked, run: bytes, traffic: Traffic, expected_devices: int
     ) -> None:
         self.identity, self.topics = identity, identity.broker.topics
-        self.roster = Roster(identity, revoked)
+        self.registry = ClientRegistry(identity, revoked)
         self.cards: dict[bytes, Card] = {}  # by verifying key, for the ledger
         self.transfers = Transfers()
         self.traffic = traffic  # on the devices' links
@@ -94,18 +94,18 @@ class Switchboard:
             self.announce(now_s)
 
     def announce(self, now_s: float, *, finished: bool = False) -> None:
-        devices = max(self._expected_devices, len(self.roster.members))
+        devices = max(self._expected_devices, len(self.registry.members))
         self._outbox.append(publish := self.announcer.announce(devices, now_s, finished=finished))
-        for _ in self.roster.online:
+        for _ in self.registry.online:
             self.traffic.count_down(publish.topic, len(publish.payload))
 
     def send(self, name: str, message: Message, parts: Sequence[bytes] = (), *, paid: bool = False) -> None:
         """As part of an exchange: within `left_bytes`, unless it is `paid` for already."""
         described = self.transfers.offer(name, parts) if parts else ()
-        frame = self._signed(name, self.roster.members[name].session, message, described)
+        frame = self._signed(name, self.registry.members[name].session, message, described)
         self._publish(name, frame, budgeted=not paid)
 
-    def receive(self, event: Received, wanted: Wanted, now_s: float) -> Heard | None:
+    def receive(self, event: Received, wanted: Wanted, now_s: float) -> VerifiedMessage | None:
         name = self.topics.sender(event.topic)
         try:
             if event.topic == self.topics.announcement:
@@ -116,19 +116,19 @@ class Switchboard:
             self.refusals.note(f"a message from {name!r}" if name else "an announcement", refusal, now_s)
         return None
 
-    def lose(self, name: str) -> Heard | None:
-        if name not in self.roster.online and name not in self.roster.workers:
+    def lose(self, name: str) -> VerifiedMessage | None:
+        if name not in self.registry.online and name not in self.registry.workers:
             return None
-        self.roster.online.discard(name)
-        self.roster.workers.discard(name)
+        self.registry.online.discard(name)
+        self.registry.workers.discard(name)
         # A will may be stale or forged; a node that is there answers this.
-        self._publish(name, self._signed(name, self.roster.members[name].session, Nudge(0)))
-        return Heard(name, frames.Gone())
+        self._publish(name, self._signed(name, self.registry.members[name].session, Nudge(0)))
+        return VerifiedMessage(name, frames.Gone())
 
-    def _receive(self, name: str, event: Received, wanted: Wanted, now_s: float) -> Heard | None:
+    def _receive(self, name: str, event: Received, wanted: Wanted, now_s: float) -> VerifiedMessage | None:
         if name not in WORKERS:
             self.traffic.count_up(event.topic, len(event.payload))
-        frame, member = frames.parse(event.payload), self.roster.members.get(name)
+        frame, member = frames.parse(event.payload), self.registry.members.get(name)
         context = frames.context(event.topic, self.epoch)
         if isinstance(frame, frames.Signed) and isinstance(frame.message, Status):
             try:
@@ -141,14 +141,14 @@ class Switchboard:
             return self.lose(name)
         if member is None:
             raise Refusal("no device of that name has joined")
-        if name in self.roster.revoked():
+        if name in self.registry.revoked():
             raise Refusal("it is revoked")
         return take_frame(name, frame, member.verifying_key, context, self.transfers, wanted, now_s)
 
-    def _admit(self, name: str, status: Status, now_s: float) -> Heard | None:
+    def _admit(self, name: str, status: Status, now_s: float) -> VerifiedMessage | None:
         try:
-            connections = self.roster.admit(name, status)
-        except Unwelcome as refusal:
+            connections = self.registry.admit(name, status)
+        except JoinRefused as refusal:
             self._publish(name, self._signed(name, status.session, refusal.answer))
             raise
         if connections is None:
@@ -163,7 +163,7 @@ class Switchboard:
             self.traffic.count_down(self.topics.announcement, len(self.announcer.frame))
         if not status.asked:
             self._publish(name, self._signed(name, status.session, Welcome(status.counter)))
-        return Heard(name, status, reconnected=connections > 0)
+        return VerifiedMessage(name, status, reconnected=connections > 0)
 
     def _signed(
         self, name: str, session: bytes, message: Message, parts: Sequence[frames.Part] = ()

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from ..federated import Accumulator, Contribution
 from ..ledger.entries import Receipt
-from .exchange import Attempt
-from .transport import Outcome, Spent
+from .exchange import OpenExchange
+from .transport import ExchangeResult, RunCost
 
 
 @dataclass
@@ -31,8 +31,8 @@ class Buffer:
         self._waiting = deque[tuple[str, int, Contribution]]()
         self._refused: dict[str, str] = {}
         self._receipts: dict[str, Receipt] = {}  # of the updates that wait
-        self.attempts: list[Attempt] = []
-        self.attempt_of: dict[str, Attempt] = {}  # the devices at work
+        self.attempts: list[OpenExchange] = []
+        self.attempt_of: dict[str, OpenExchange] = {}  # the devices at work
         self.invited: set[str] = set()  # for this round; again, they would send the same update
 
     @property
@@ -47,13 +47,13 @@ class Buffer:
     def inbox(self, round: int) -> _Inbox:
         return _Inbox(round, self._waiting)
 
-    def add(self, attempt: Attempt) -> None:
-        attempt.tally.receipts = self._receipts
+    def add(self, attempt: OpenExchange) -> None:
+        attempt.replies.receipts = self._receipts
         self.attempts.append(attempt)
         self.attempt_of |= dict.fromkeys(attempt.exchange.invited, attempt)
         self.invited.update(attempt.exchange.invited)
 
-    def sweep(self, now_s: float, *, abandon: bool = False) -> list[Attempt]:
+    def sweep(self, now_s: float, *, abandon: bool = False) -> list[OpenExchange]:
         """Release the devices that have answered, and close and return the attempts that are over."""
         over = [attempt for attempt in self.attempts if abandon or now_s >= attempt.exchange.closes_at_s]
         for attempt in over:
@@ -69,7 +69,7 @@ class Buffer:
     def is_full(self) -> bool:
         return len(self._waiting) >= self.size
 
-    def drain(self, round: int, accumulator: Accumulator, spent: Spent) -> Outcome:
+    def drain(self, round: int, accumulator: Accumulator, spent: RunCost) -> ExchangeResult:
         accepted = {}
         for _ in range(self.size):
             name, invited_in, contribution = self._waiting.popleft()
@@ -81,4 +81,4 @@ class Buffer:
         refused = {name: why for name, why in self._refused.items() if name not in accepted}
         self._refused, self.invited = {}, set()
         receipts = {name: self._receipts.pop(name) for name in accepted}
-        return Outcome(spent, accumulator, len(accepted) + len(refused), accepted, refused, receipts)
+        return ExchangeResult(spent, accumulator, len(accepted) + len(refused), accepted, refused, receipts)

@@ -8,18 +8,18 @@ from ..ledger.file import LEDGER_FILE, ChainFile
 from ..protocol import Broker, Identity
 from ..protocol.identity import COORDINATOR
 from ..protocol.messages import Card
-from .transport import Audience, Call
+from .transport import Audience, Request
 
 HEAD_EVERY = 8  # rounds
 
 
-def head_for(call: Call, place: int) -> Head | None:
+def head_for(call: Request, place: int) -> Head | None:
     """What the device at this place in a cohort is told. One always gets the head; in a poll, all do."""
     is_due = call.whom.audience is not Audience.DRAW or place == 0 or (call.round + place) % HEAD_EVERY == 0
     return call.head if is_due else None
 
 
-class Bookkeeper:
+class LedgerWriter:
     def __init__(
         self, folder: RunFolder | None, head: Head | None, *, anonymous: bool = False, reached: int = 0
     ) -> None:
@@ -34,7 +34,7 @@ class Bookkeeper:
         self._keys: dict[str, bytes] = {}  # as last recorded
 
     @classmethod
-    def without_rollback(cls, folder: RunFolder, round: int) -> "Bookkeeper":
+    def without_rollback(cls, folder: RunFolder, round: int) -> "LedgerWriter":
         """For a run whose every round builds on the last one that was entered.
 
         Its checkpoint, now of `round`, is written before the entry, so the ledger may be one round behind.

@@ -9,18 +9,18 @@ from ..models.bundle import Bundle
 from ..protocol import Identity, frames
 from ..protocol.messages import Decline
 from ..protocol.refusal_log import printable
-from .endpoint import Heard
+from .endpoint import VerifiedMessage
 
 
-def receipt_for(heard: Heard, epoch: bytes, exchange: int, examples: int = 0) -> Receipt:
-    if not (heard.signed and heard.signed.pledged):
-        return Receipt.unsigned(heard.name, b"".join(heard.parts), examples)
-    proof = Proof(epoch, exchange, heard.signed.signature)
-    return Receipt(Credit(heard.name, heard.signed.pledged, examples, proof), heard.key)
+def receipt_for(incoming: VerifiedMessage, epoch: bytes, exchange: int, examples: int = 0) -> Receipt:
+    if not (incoming.signed and incoming.signed.pledged):
+        return Receipt.unsigned(incoming.name, b"".join(incoming.parts), examples)
+    proof = Proof(epoch, exchange, incoming.signed.signature)
+    return Receipt(Credit(incoming.name, incoming.signed.pledged, examples, proof), incoming.key)
 
 
 @dataclass
-class Tally:
+class ReplyAccumulator:
     identity: Identity
     epoch: bytes
     exchange: int
@@ -33,24 +33,26 @@ class Tally:
         self.max_result_bytes = self.order.max_result_bytes(self.bundle)
         self.receipts: dict[str, Receipt] = {}  # of the updates that were added, for the ledger
 
-    def take(self, heard: Heard) -> str | None:
+    def take(self, incoming: VerifiedMessage) -> str | None:
         """Add a device's answer to the sum, or say why not."""
-        if isinstance(heard.message, Decline):
-            return printable(heard.message.reason) or "it declined"
+        if isinstance(incoming.message, Decline):
+            return printable(incoming.message.reason) or "it declined"
         try:
-            contribution = self.order.decode_result(self.unseal(heard), self.bundle, self.layout)
-            self.accumulator.accumulate(heard.name, contribution)
+            contribution = self.order.decode_result(self.unseal(incoming), self.bundle, self.layout)
+            self.accumulator.accumulate(incoming.name, contribution)
         except Refusal as refusal:
             return str(refusal)
         if self.order.work.makes_update:
-            self.receipts[heard.name] = self.receipt(heard, contribution.examples)
+            self.receipts[incoming.name] = self.receipt(incoming, contribution.examples)
         return None
 
-    def receipt(self, heard: Heard, examples: int) -> Receipt:
-        return receipt_for(heard, self.epoch, self.exchange, examples)
+    def receipt(self, incoming: VerifiedMessage, examples: int) -> Receipt:
+        return receipt_for(incoming, self.epoch, self.exchange, examples)
 
-    def unseal(self, heard: Heard) -> bytes:
-        if len(heard.parts) != 1:
+    def unseal(self, incoming: VerifiedMessage) -> bytes:
+        if len(incoming.parts) != 1:
             raise Refusal("its update is empty")
-        context = frames.seal_context(self.identity.broker.topics.up(heard.name), self.epoch, self.exchange)
-        return self.identity.keys.unseal(heard.parts[0], context)
+        context = frames.seal_context(
+            self.identity.broker.topics.up(incoming.name), self.epoch, self.exchange
+        )
+        return self.identity.keys.unseal(incoming.parts[0], context)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..federated import Order
-from ..federated.private.spec import Step, terms_of
-from ..privacy import Lanes, LaneShape
+from ..federated.private.spec import ProtocolStep, terms_of
+from ..privacy import ModularVector, VectorShape
 from ..privacy.encrypted_sum import MAX_CIPHERTEXT_BYTES, MAX_KEY_BYTES, EncryptedSum
 from ..privacy.neighbours import LEAST_SUMMED
-from ..privacy.secagg_messages import Offer, Witness, read, write
-from ..privacy.secagg_server import SecureSum, TooFew
+from ..privacy.secagg_messages import AdvertisedKey, Authenticator, read, write
+from ..privacy.secagg_server import SecAggServer, TooFew
 from .quorum import is_absence
-from .transport import Audience, Call, Outcome, Script, Whom
+from .transport import Audience, ClientSampler, ExchangeResult, Request, Script
 
 T = TypeVar("T")
 _STEP_BYTES = 32 * 1024  # the shares for a whole group fit
@@ -22,15 +22,15 @@ _STEP_BYTES = 32 * 1024  # the shares for a whole group fit
 class Gathering:
     """One attempt. `before_release` is told whose data the sum holds, before anyone can read it."""
 
-    call: Call
+    call: Request
     order: Order
-    shape: LaneShape
+    shape: VectorShape
     cohort: list[str]
     needed: int  # answers to the order itself
     before_release: Callable[[Collection[str]], None]
     refused: dict[str, str] = field(default_factory=dict)
-    last: Outcome | None = None
-    summed: Outcome | None = None  # of the exchange that brought the lanes
+    last: ExchangeResult | None = None
+    summed: ExchangeResult | None = None  # of the exchange that brought the lanes
 
     @property
     def is_refused(self) -> bool:
@@ -44,15 +44,15 @@ class Gathering:
         """Whose lanes are in the sum."""
         return len(self.summed.accepted) if self.summed else 0
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ExchangeResult:
         """Of all its exchanges, as if they were one."""
         assert self.last and self.summed
         refused = {name: why for name, why in self.refused.items() if name not in self.summed.accepted}
         return replace(self.summed, spent=self.last.spent, invited=len(self.cohort), refused=refused)
 
     def clear(
-        self, bits: int, check: Callable[[Lanes], None] = lambda _lanes: None
-    ) -> Generator[Call, Outcome, Lanes]:
+        self, bits: int, check: Callable[[ModularVector], None] = lambda _lanes: None
+    ) -> Generator[Request, ExchangeResult, ModularVector]:
         """Each device's lanes are read, and added in lanes of `bits`."""
         total = replace(self.shape, bits=bits).zeros()
 
@@ -64,8 +64,8 @@ class Gathering:
         self.before_release(self.summed.accepted)
         return total
 
-    def masked(self, witness: Witness) -> Generator[Call, Outcome, Lanes]:
-        secure = SecureSum(witness, self._terms(), self.shape)
+    def masked(self, authenticator: Authenticator) -> Generator[Request, ExchangeResult, ModularVector]:
+        secure = SecAggServer(authenticator, self._terms(), self.shape)
         yield from self._work(secure.take_offer)
         try:
             secure.admit(self.needed)
@@ -74,41 +74,43 @@ class Gathering:
         for turn in secure.turns():
             if turn.step == "reveal":
                 self.before_release(secure.summed)
-            step = Step(turn.step, _STEP_BYTES + self.shape.packed_bytes * (turn.step == "mask"))
-            outcome = yield from self._ask(turn.names, Order(step, None, 0), turn.take, turn.letter)
+            step = ProtocolStep(turn.step, _STEP_BYTES + self.shape.packed_bytes * (turn.step == "mask"))
+            outcome = yield from self._ask(turn.names, Order(step, None, 0), turn.take, turn.payload)
             self.summed = outcome if turn.step == "mask" else self.summed
         return secure.total()
 
-    def encrypted(self, witness: Witness, holder: str) -> Generator[Call, Outcome, Lanes]:
-        def lock(answer: bytes) -> tuple[Offer, EncryptedSum]:
-            (offer := read(Offer, answer)).verify(witness, self._terms())
+    def encrypted(
+        self, authenticator: Authenticator, holder: str
+    ) -> Generator[Request, ExchangeResult, ModularVector]:
+        def lock(answer: bytes) -> tuple[AdvertisedKey, EncryptedSum]:
+            (offer := read(AdvertisedKey, answer)).verify(authenticator, self._terms())
             return offer, EncryptedSum(offer.key, self.shape, len(self.cohort))
 
         offer, total = yield from self._from_holder(
-            holder, Step("lock", MAX_KEY_BYTES), self.order.to_bytes(), lock
+            holder, ProtocolStep("lock", MAX_KEY_BYTES), self.order.to_bytes(), lock
         )
-        letter = write((offer, len(self.cohort)))
-        self.summed = yield from self._work(lambda _name, answer: total.add(answer), letter)
+        payload = write((offer, len(self.cohort)))
+        self.summed = yield from self._work(lambda _name, answer: total.add(answer), payload)
         self.before_release(self.summed.accepted)
-        step = Step("unlock", MAX_CIPHERTEXT_BYTES * total.ciphertexts)
-        return (yield from self._from_holder(holder, step, total.letter(), total.lanes_of))
+        step = ProtocolStep("unlock", MAX_CIPHERTEXT_BYTES * total.ciphertexts)
+        return (yield from self._from_holder(holder, step, total.payload(), total.lanes_of))
 
     def _from_holder(
-        self, holder: str, step: Step, letter: bytes, opened: Callable[[bytes], T]
-    ) -> Generator[Call, Outcome, T]:
+        self, holder: str, step: ProtocolStep, payload: bytes, opened: Callable[[bytes], T]
+    ) -> Generator[Request, ExchangeResult, T]:
         answers: list[T] = []
         order = Order(step, None, 0)
         yield from self._ask(
-            [holder], order, lambda _, answer: answers.append(opened(answer)), lambda _: letter
+            [holder], order, lambda _, answer: answers.append(opened(answer)), lambda _: payload
         )
         if not answers:
             raise TooFew("the key's holder did not do its part")
         return answers[0]
 
     def _work(
-        self, take: Callable[[str, bytes], None], letter: bytes = b""
-    ) -> Generator[Call, Outcome, Outcome]:
-        outcome = yield from self._ask(self.cohort, self.order, take, lambda _: letter)
+        self, take: Callable[[str, bytes], None], payload: bytes = b""
+    ) -> Generator[Request, ExchangeResult, ExchangeResult]:
+        outcome = yield from self._ask(self.cohort, self.order, take, lambda _: payload)
         if len(outcome.accepted) < self.needed or self.is_refused:
             needed, got = max(self.needed, 1), len(outcome.accepted)
             raise TooFew(f"it needs {needed} of its {len(self.cohort)} devices and got {got}")
@@ -119,10 +121,10 @@ class Gathering:
         names: Collection[str],
         order: Order,
         take: Callable[[str, bytes], None],
-        letter: Callable[[str], bytes],
-    ) -> Generator[Call, Outcome, Outcome]:
-        whom = Whom(Audience.NAMED, len(names), frozenset(names).__contains__)
-        self.last = yield replace(self.call, whom=whom, script=Script(order, take, letter, self.needed))
+        payload: Callable[[str], bytes],
+    ) -> Generator[Request, ExchangeResult, ExchangeResult]:
+        whom = ClientSampler(Audience.NAMED, len(names), frozenset(names).__contains__)
+        self.last = yield replace(self.call, whom=whom, script=Script(order, take, payload, self.needed))
         self.refused |= self.last.refused
         return self.last
 

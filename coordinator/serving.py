@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..experiment import Prepared, RunFolder, Summary, TaskLike, finish_run, load_task, prepare
-from ..experiment.live import beacon, read_devices
+from ..experiment.live import read_devices, writing_status
 from ..foundation import FedlingError, PathLike, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
 from ..protocol.identity import COORDINATOR, WORKERS, issue_card, worker_name
 from .client_registry import Revoked
 from .coordinator import Coordinator
 from .fleet import Fleet
-from .status import Watch
+from .status import StatusCollector
 from .training import OnRound, Training
 from .workers.worker import Worker
 
@@ -81,7 +81,7 @@ def lead(
 ) -> Summary:
     """Given only a broker, the coordinator is not enrolled and keeps its keys in the run's folder."""
 
-    watch = Watch()
+    watch = StatusCollector()
 
     def coordinate(training: Training) -> None:
         identity = who if isinstance(who, Identity) else Identity(COORDINATOR, RunFolder(out).keys(), who)
@@ -99,14 +99,17 @@ def run_training(
     data_fingerprint: dict[str, str] | None = None,
     on_finish: Callable[[Summary], None] | None = None,
     stay: bool = False,
-    watch: Watch | None = None,
+    watch: StatusCollector | None = None,
 ) -> Summary:
     folder, process = RunFolder(out), prepared.task.process()
     with locked(out, "coordinator"):
         fingerprint = prepared.fingerprint() | (data_fingerprint or {})
-        training, watch = Training(prepared, process, folder, fingerprint, on_round), watch or Watch()
+        training, watch = (
+            Training(prepared, process, folder, fingerprint, on_round),
+            watch or StatusCollector(),
+        )
         watch.begin(training, read_devices(out))
-        with beacon(out, watch.live, watch.devices) as signal:
+        with writing_status(out, watch.live, watch.devices) as signal:
             drive(training)
             signal.list_devices()
             summary = finish_run(folder, prepared, training.checkpoint)

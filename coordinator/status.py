@@ -9,45 +9,45 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..experiment.live import MAX_DEVICE_ROWS, DeviceRow, Live, Progress
+from ..experiment.live import MAX_DEVICE_ROWS, DeviceRow, LiveStatus, RoundProgress
 from ..protocol import Traffic
 from ..protocol.identity import WORKERS
 from ..protocol.messages import Decline, Status
 from ..protocol.node import Publish, Received
-from .endpoint import Heard, Switchboard
-from .exchange import Attempt
+from .endpoint import ServerEndpoint, VerifiedMessage
+from .exchange import OpenExchange
 from .training import Training
-from .transport import Call
+from .transport import Request
 
 # The call that waits for devices, if any, and the attempts that are open.
-Doing = Callable[[], tuple[Call | None, Sequence[Attempt]]]
+Doing = Callable[[], tuple[Request | None, Sequence[OpenExchange]]]
 
 
 @dataclass(slots=True)
-class _Seen:
+class _DeviceStats:
     hardware: str = ""
     paused: bool = False
     traffic: Traffic = field(default_factory=Traffic)
 
 
-class Watch:
+class StatusCollector:
     _training: Training
 
     def __init__(self) -> None:
         self.staying = False
         self.trouble: tuple[int, str] = (0, "")  # a round, and why it was last tried again
-        self._seen: dict[str, _Seen] = {}
-        self._by_topic: dict[str, _Seen] = {}
+        self._seen: dict[str, _DeviceStats] = {}
+        self._by_topic: dict[str, _DeviceStats] = {}
         self._revoked: Iterable[str] = ()
         self._ask_at_s = -math.inf
-        self._board: Switchboard | None = None
+        self._endpoint: ServerEndpoint | None = None
         self._doing: Doing = lambda: (None, ())
 
     def begin(self, training: Training, before: Iterable[DeviceRow]) -> None:
         """`before` is what an earlier process saw in the same folder."""
         self._training = training
         self._seen = {
-            row.name: _Seen(row.hardware, traffic=Traffic(row.up_bytes, row.down_bytes or 0))
+            row.name: _DeviceStats(row.hardware, traffic=Traffic(row.up_bytes, row.down_bytes or 0))
             for row in before
             if row.up_bytes is not None and training.checkpoint.round
         }
@@ -57,53 +57,53 @@ class Watch:
         """Even a device's bytes would tell in how many rounds it was drawn."""
         return self._training.task.privacy.hides_participants
 
-    def follow(self, board: Switchboard, doing: Doing) -> None:
-        self._board, self._doing, self._ask_at_s = board, doing, -math.inf
+    def follow(self, endpoint: ServerEndpoint, doing: Doing) -> None:
+        self._endpoint, self._doing, self._ask_at_s = endpoint, doing, -math.inf
 
-    def received(self, event: Received, heard: Heard | None) -> None:
+    def received(self, event: Received, incoming: VerifiedMessage | None) -> None:
         """Only a verified message opens an account, so strangers cannot fill the memory."""
         if (seen := self._by_topic.get(event.topic)) is None:
-            if heard is None or heard.name in WORKERS or self._board is None:
+            if incoming is None or incoming.name in WORKERS or self._endpoint is None:
                 return
-            seen = self._seen.setdefault(heard.name, _Seen())
-            self._by_topic[event.topic] = self._by_topic[self._board.topics.down(heard.name)] = seen
+            seen = self._seen.setdefault(incoming.name, _DeviceStats())
+            self._by_topic[event.topic] = self._by_topic[self._endpoint.topics.down(incoming.name)] = seen
         seen.traffic.count_up(event.topic, len(event.payload))
-        if heard and isinstance(message := heard.message, Status | Decline):
+        if incoming and isinstance(message := incoming.message, Status | Decline):
             seen.paused = message.standing.paused
             seen.hardware = getattr(message, "hardware", "") or seen.hardware
 
     def sent(self, outbox: Iterable[Publish], now_s: float) -> None:
-        if self._board and now_s >= self._ask_at_s:  # the list of revocations is for one thread alone
-            self._revoked, self._ask_at_s = self._board.roster.revoked(), now_s + 1
+        if self._endpoint and now_s >= self._ask_at_s:  # the list of revocations is for one thread alone
+            self._revoked, self._ask_at_s = self._endpoint.registry.revoked(), now_s + 1
         for publish in outbox:
             if seen := self._by_topic.get(publish.topic):
                 seen.traffic.count_down(publish.topic, len(publish.payload))
 
-    def live(self) -> Live:
+    def live(self) -> LiveStatus:
         training, private, staying = self._training, self._private, self.staying
-        board, number, (troubled, why) = self._board, training.checkpoint.round + 1, self.trouble
+        endpoint, number, (troubled, why) = self._endpoint, training.checkpoint.round + 1, self.trouble
         secret = training.task.privacy.hides_sample  # and so is anything that measures its size
         progress = self._progress(min(number, training.settings.rounds))
-        progress = Progress(progress.round, progress.doing) if secret else progress
-        return Live(
+        progress = RoundProgress(progress.round, progress.doing) if secret else progress
+        return LiveStatus(
             state="staying" if staying else "running",
             rounds=training.settings.rounds,
             progress=None if staying else progress,
             trouble=why if troubled == number and not private else "",
-            online=board and len(board.roster.online),
-            joined=board and len(self._seen),
-            bytes=Traffic(board.traffic.up, board.traffic.down) if board and not secret else None,
+            online=endpoint and len(endpoint.registry.online),
+            joined=endpoint and len(self._seen),
+            bytes=Traffic(endpoint.traffic.up, endpoint.traffic.down) if endpoint and not secret else None,
             private=private,
         )
 
     def devices(self) -> list[DeviceRow]:
         if self._private:
             return []
-        last_rounds, board = self._training.checkpoint.accepted_rounds, self._board
-        if board is None and not self._seen:  # devices are called, not messaged
+        last_rounds, endpoint = self._training.checkpoint.accepted_rounds, self._endpoint
+        if endpoint is None and not self._seen:  # devices are called, not messaged
             rounds = itertools.islice(last_rounds.items(), MAX_DEVICE_ROWS)
             return [DeviceRow(name, last_round=number) for name, number in rounds]
-        states = dict.fromkeys(board.roster.online.copy() if board else (), "online")
+        states = dict.fromkeys(endpoint.registry.online.copy() if endpoint else (), "online")
         for attempt in self._doing()[1]:
             states |= dict.fromkeys(attempt.exchange.awaited.copy(), "working")
         states |= dict.fromkeys(self._revoked, "revoked")
@@ -119,16 +119,16 @@ class Watch:
             for name, seen in itertools.islice(self._seen.copy().items(), MAX_DEVICE_ROWS)
         ]
 
-    def _progress(self, number: int) -> Progress:
+    def _progress(self, number: int) -> RoundProgress:
         waiting, attempts = self._doing()
         if not attempts:
             is_over = self._training.checkpoint.round >= number
-            return Progress(
+            return RoundProgress(
                 number, "waiting for devices" if waiting else "finishing" if is_over else "computing"
             )
         call, exchanges = attempts[0].call, [attempt.exchange for attempt in attempts]
         doing = "training" if call.collect.work.makes_update else "asking devices"
-        return Progress(
+        return RoundProgress(
             number,
             "handing out the model" if call.whom.audience.is_delivery else doing,
             invited=sum(len(exchange.invited) for exchange in exchanges),

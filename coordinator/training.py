@@ -14,14 +14,14 @@ from ..experiment.run_folder import RoundRecord, RunFolder
 from ..federated import (
     Accumulator,
     Aggregate,
+    AggregateRequest,
     Aggregator,
     ClientWork,
-    Collect,
     Evaluate,
     FeatureMoments,
-    Keep,
     LearningProcess,
     Order,
+    StoreModel,
     WeightedMean,
     federated_aggregate,
     federated_broadcast,
@@ -38,14 +38,14 @@ from ..models.data import feature_moments, scaling_from
 from ..privacy.release import BudgetSpent
 from ..protocol import Identity
 from ..protocol.messages import Card
-from ..protocol.peer_certificates import Badges
-from ..quantization import Model, Pace
-from .anomaly_scores import Suspicion
+from ..protocol.peer_certificates import PeerCertificates
+from ..quantization import Model, RoundInfo
+from .anomaly_scores import AnomalyScores
 from .beginning import first_checkpoint
 from .clusters import each_cluster, with_devices
-from .ledger_writer import Bookkeeper
+from .ledger_writer import LedgerWriter
 from .private_sum import Guardian
-from .transport import MAX_SURVEY, Audience, Call, NobodyAnswered, Outcome, Spent, Whom
+from .transport import MAX_SURVEY, Audience, ClientSampler, ExchangeResult, NobodyAnswered, Request, RunCost
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +79,14 @@ class Training:
         self._stay = stay
         self._prepared, self._process, self._on_round = prepared, process, on_round
         self._participation = 1.0
-        self._whom = Whom(Audience.DRAW, self.settings.devices_per_round)
-        self._outcomes: list[tuple[ClientWork, Outcome]] = []  # since the last round
+        self._whom = ClientSampler(Audience.DRAW, self.settings.devices_per_round)
+        self._outcomes: list[tuple[ClientWork, ExchangeResult]] = []  # since the last round
 
         stored = folder.resume(fingerprint) if folder else None
         self.checkpoint = stored or first_checkpoint(prepared, process, fingerprint)
         self.assets = Assets(self.checkpoint.assets)
         if stored:
-            self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.space))
+            self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.basis))
         self._setting = self.assets.setting(self._pace)
         self._is_private = self.task.privacy.hides_participants
         self._guardian = (
@@ -94,8 +94,10 @@ class Training:
             if self.task.privacy.is_on
             else None
         )
-        self.bookkeeper = Bookkeeper(folder, self.checkpoint.head, anonymous=self._is_private)
-        self.suspicion = Suspicion(self.task.aggregation, folder and folder.path, self.checkpoint.round)
+        self.ledger = LedgerWriter(folder, self.checkpoint.head, anonymous=self._is_private)
+        self.anomaly_scores = AnomalyScores(
+            self.task.aggregation, folder and folder.path, self.checkpoint.round
+        )
         history = folder.history() if folder else []
         self.last_record = next((record for record in history if record.round == self.checkpoint.round), None)
         self._losses = [record.metrics.get("loss") for record in history if record.metrics]
@@ -103,20 +105,20 @@ class Training:
 
     def sign_as(self, identity: Identity, cards: Mapping[bytes, Card]) -> None:
         """For a driver that reaches devices by messages."""
-        self.bookkeeper.sign_as(identity, cards)
+        self.ledger.sign_as(identity, cards)
         if self._guardian:
-            self._guardian.witness = Badges(identity)
+            self._guardian.authenticator = PeerCertificates(identity)
 
-    def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
+    def open(self, call: Request, participation: float) -> tuple[Order, Accumulator]:
         """Both halves of a call's aggregator, for one attempt at it."""
         if call.script:
             return call.script.order, cast(Accumulator, call.script)
-        collect, layout = call.collect, self.assets.space.layout
+        collect, layout = call.collect, self.assets.basis.layout
         accumulator = collect.aggregator.zero(collect.state, layout)
         if collect.work.makes_update:
             self._participation, accumulator = (
                 participation,
-                self.suspicion.screening(accumulator, layout, collect.model),
+                self.anomaly_scores.screening(accumulator, layout, collect.model),
             )
         upload = collect.aggregator.upload(collect.state, layout, self._pace())
         return collect.order(self.settings.seed, upload), accumulator
@@ -126,14 +128,14 @@ class Training:
         holds_once = not (accumulator.streams or self.task.aggregation.is_robust or self._guardian)
         return holds_once and devices > MAX_HELD_UPDATES
 
-    def advance(self, outcome: Outcome | None) -> Call | None:
+    def advance(self, outcome: ExchangeResult | None) -> Request | None:
         """Run on to the next exchange, or to the end."""
         try:
             return self._calls.send(outcome) if outcome else next(self._calls)
         except StopIteration:
             return None
 
-    def _all_calls(self) -> Generator[Call, Outcome, None]:
+    def _all_calls(self) -> Generator[Request, ExchangeResult, None]:
         computation, answer = self._run(), None
         while True:
             try:
@@ -142,19 +144,19 @@ class Training:
                 )
             except StopIteration:
                 return
-            if not isinstance(collect, Collect):
+            if not isinstance(collect, AggregateRequest):
                 raise FedlingError("An algorithm may await only Fedling's federated operators.")
             try:
                 answer = (yield from self._calls_for(collect)) or NobodyAnswered()
             except BudgetSpent as spent:
                 answer = spent
 
-    def _calls_for(self, collect: Collect) -> Generator[Call, Outcome, Aggregate | None]:
+    def _calls_for(self, collect: AggregateRequest) -> Generator[Request, ExchangeResult, Aggregate | None]:
         # An evaluation draws the next round's cohort, which needs that model in any case.
         number, accepted_rounds = self.checkpoint.round + 1, self.checkpoint.accepted_rounds
-        head, dropped = self.bookkeeper.head, self.suspicion.dropped()
-        call = Call(number, collect, self.assets, self._whom, accepted_rounds, head, dropped)
-        if self._guardian and not isinstance(collect.work, Keep):
+        head, dropped = self.ledger.head, self.anomaly_scores.dropped()
+        call = Request(number, collect, self.assets, self._whom, accepted_rounds, head, dropped)
+        if self._guardian and not isinstance(collect.work, StoreModel):
             guarded = yield from self._guardian.conduct(call)
             outcome, aggregate = guarded.outcome, guarded.aggregate
             if collect.work.makes_update:
@@ -165,7 +167,7 @@ class Training:
         self._outcomes.append((collect.work, outcome))
         return aggregate
 
-    def commit(self, spent: Spent | None = None, **changes: object) -> None:
+    def commit(self, spent: RunCost | None = None, **changes: object) -> None:
         spent = spent or (self._outcomes[-1][1].spent if self._outcomes else None)
         self.checkpoint = msgspec.structs.replace(
             self.checkpoint,
@@ -174,7 +176,7 @@ class Training:
             **changes,
         )
         if self.folder:
-            self.folder.commit(self.checkpoint.with_models(lambda model: model.slimmed(self.assets.space)))
+            self.folder.commit(self.checkpoint.with_models(lambda model: model.slimmed(self.assets.basis)))
 
     async def _run(self) -> None:
         settings = self.settings
@@ -219,7 +221,7 @@ class Training:
         return stalled
 
     async def _deliver(self, audience: Audience) -> None:
-        await self._sum(Keep(), audience)
+        await self._sum(StoreModel(), audience)
         if audience is Audience.ALL:
             self.commit(delivered=True, rolled_back=False)
         self._outcomes = self._outcomes[-1:]
@@ -230,9 +232,13 @@ class Training:
             moments = feature_moments(self._prepared.test, signature)
         else:
             aggregator = WeightedMean() if self._guardian else self.task.aggregation.for_moments(signature)
-            moments = (await self._ask(FeatureMoments(), model, Whom(Audience.DRAW), aggregator)).sums
+            moments = (
+                await self._ask(FeatureMoments(), model, ClientSampler(Audience.DRAW), aggregator)
+            ).sums
         scaling = scaling_from(moments, signature)
-        self.assets = self.assets.with_reading(msgspec.structs.replace(self.assets.reading, scaling=scaling))
+        self.assets = self.assets.with_preprocessing(
+            msgspec.structs.replace(self.assets.preprocessing, scaling=scaling)
+        )
         self.commit(assets=self.assets.blobs, scaled=True)
 
     async def _place_devices(self) -> None:
@@ -242,9 +248,11 @@ class Training:
         work = HardwareClass() if by_hardware else DataSketch(self.settings.learning_rate)
         with contextlib.suppress(NobodyAnswered):
             while True:
-                whom = Whom(Audience.DRAW)
+                whom = ClientSampler(Audience.DRAW)
                 if self.checkpoint.cluster_of:
-                    whom = Whom(Audience.POLL, among=lambda name: name not in self.checkpoint.cluster_of)
+                    whom = ClientSampler(
+                        Audience.POLL, among=lambda name: name not in self.checkpoint.cluster_of
+                    )
                 sketches = (await self._ask(work, first, whom, ByDevice())).measurements
                 self.checkpoint = with_devices(
                     self.checkpoint, sketches, by_hardware, self.settings.cluster_count
@@ -284,12 +292,12 @@ class Training:
             )
         )
         receipts = (receipt for outcome in trained for receipt in outcome.receipts.values())
-        self.suspicion.close_round(
+        self.anomaly_scores.close_round(
             number, len(self.checkpoint.accepted_rounds.keys() | accepted), self.settings.buffer or 0
         )
         self.commit(
             round=number,
-            head=self.bookkeeper.record(self.checkpoint, (state.model.digest for state in states), receipts),
+            head=self.ledger.record(self.checkpoint, (state.model.digest for state in states), receipts),
             states=states,
             delivered=False,
             polled=False,
@@ -306,7 +314,7 @@ class Training:
         more = {}
         if test is not None:
             metrics = trainer.metrics(
-                trainer.evaluate(checkpoint.state.model.weights, self.assets.reading.scaled(test))
+                trainer.evaluate(checkpoint.state.model.weights, self.assets.preprocessing.scaled(test))
             )
         elif self._is_private:
             metrics, more = await self._noisy_metrics()
@@ -323,7 +331,7 @@ class Training:
         """The mean over devices, each counting once; for errors, the geometric mean. Then their ranges."""
         try:
             scores = await self._ask(
-                Scores(), self.checkpoint.state.model, Whom(Audience.DRAW), WeightedMean()
+                Scores(), self.checkpoint.state.model, ClientSampler(Audience.DRAW), WeightedMean()
             )
         except BudgetSpent:
             return {}, {}
@@ -354,7 +362,9 @@ class Training:
                 total += (await self._ask(work, state.model, whom, WeightedMean())).sums
         return total
 
-    async def _ask(self, work: ClientWork, model: Model, whom: Whom, aggregator: Aggregator) -> Aggregate:
+    async def _ask(
+        self, work: ClientWork, model: Model, whom: ClientSampler, aggregator: Aggregator
+    ) -> Aggregate:
         self._whom = whom
         results = federated_map(work, federated_broadcast(federated_value(model)))
         return (await federated_aggregate(results, aggregator)).value
@@ -368,9 +378,9 @@ class Training:
         if self.folder:
             self.folder.record(record)
 
-    def _pace(self) -> Pace:
+    def _pace(self) -> RoundInfo:
         adaptive = self._process.finalizer.adaptive
-        return Pace(self.checkpoint.round + 1, self.settings.rounds, self._participation, adaptive)
+        return RoundInfo(self.checkpoint.round + 1, self.settings.rounds, self._participation, adaptive)
 
 
 def _plain(measurements: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
-from ..federated import Accumulator, Collect, Contribution, Order
+from ..federated import Accumulator, AggregateRequest, Contribution, Order
 from ..federated.assets import Assets
 from ..ledger.entries import Head, Receipt
 from ..protocol import Traffic
@@ -25,7 +25,7 @@ class Audience(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Whom:
+class ClientSampler:
     audience: Audience
     size: int = MAX_SURVEY
     among: Callable[[str], bool] | None = None  # if so, nobody at all may be there
@@ -39,7 +39,7 @@ class Script:
 
     order: Order
     take: Callable[[str, bytes], None]  # an answer, which it may refuse
-    letter: Callable[[str], bytes]  # for each device
+    payload: Callable[[str], bytes]  # for each device
     needed: int  # answers, however few `wait_for` asks
     streams = False
 
@@ -48,13 +48,13 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Call:
+class Request:
     """One exchange that the computation waits for."""
 
     round: int
-    collect: Collect
+    collect: AggregateRequest
     assets: Assets
-    whom: Whom
+    whom: ClientSampler
     accepted_rounds: Mapping[str, int]
     head: Head | None = None  # of the ledger
     dropped: Set[str] = frozenset()  # devices that are not to be asked
@@ -63,7 +63,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Spent:
+class RunCost:
     """What the run has cost since it began."""
 
     bytes: Traffic
@@ -72,8 +72,8 @@ class Spent:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    spent: Spent
+class ExchangeResult:
+    spent: RunCost
     accumulator: Accumulator | None = None  # None when nobody answered, or nobody had to
     invited: int = 0
     accepted: Mapping[str, int] = field(default_factory=dict)  # the round that each was invited for

@@ -3,7 +3,7 @@
 from .agent import run_device
 from .application import LocalModel
 from .device import Device
-from .local_work import LocalWork, Shelf
+from .local_work import LocalWork, ModelCache
 from .policy import Policy
 
-__all__ = ["Device", "LocalModel", "LocalWork", "Policy", "Shelf", "run_device"]
+__all__ = ["Device", "LocalModel", "LocalWork", "ModelCache", "Policy", "run_device"]

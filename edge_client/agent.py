@@ -11,7 +11,7 @@ from ..protocol.node import Paused
 from ..protocol.topics import check_name
 from .device import Device
 from .local_work import LocalWork
-from .policy import Hindrance, Policy, watching
+from .policy import EligibilityCheck, Policy, watching
 from .state_folder import StateFolder
 
 TRAINING_NICENESS = 10
@@ -24,7 +24,7 @@ def run_device(
     identity: PathLike | None = None,
     broker: str | None = None,
     name: str | None = None,
-    policy: Hindrance | None = None,
+    policy: EligibilityCheck | None = None,
     allow: Sequence[PathLike] = (),
     once: bool = False,
     wait: bool = False,

@@ -12,7 +12,7 @@ from ..models.data.reader import read_file
 from ..models.inference import TfliteModel
 from ..models.keyboard import Keyboard
 from ..models.standalone import standalone_tflite
-from .state_folder import Held, StateFolder
+from .state_folder import StateFolder, StoredModel
 
 SHARD_BYTES = 256 * 1024  # examples are added to one file until it is this large
 
@@ -23,10 +23,10 @@ class LocalModel:
     def __init__(self, state: PathLike, data: PathLike | None = None) -> None:
         """`data` is the agent's data folder, and is needed only to add examples."""
         self._folder, self._data = StateFolder(Path(state)), None if data is None else Path(data)
-        self._held: Held | None = None
+        self._held: StoredModel | None = None
         self._stamp: tuple[int, ...] = ()
         self._keyboard: Keyboard | None = None
-        self._typed_with: Held | None = None
+        self._typed_with: StoredModel | None = None
 
     @property
     def ready(self) -> bool:
@@ -41,12 +41,12 @@ class LocalModel:
     @property
     def classes(self) -> tuple[str, ...]:
         """The labels, in the order of the model's outputs."""
-        return self._required().assets.reading.schema.classes
+        return self._required().assets.preprocessing.schema.classes
 
     def predict(self, *inputs: ArrayLike) -> tuple[np.ndarray, ...]:
         """For rows of raw features, an array for each of the model's outputs."""
         held = self._required()
-        specs, scaling = held.assets.bundle.signature.inputs, held.assets.reading.scaling
+        specs, scaling = held.assets.bundle.signature.inputs, held.assets.preprocessing.scaling
         x = tuple(np.asarray(rows, spec.dtype) for rows, spec in zip(inputs, specs, strict=False))
         if len(inputs) != len(specs) or any(
             rows.shape[1:] != spec.shape or not rows.ndim for rows, spec in zip(x, specs, strict=True)
@@ -61,7 +61,7 @@ class LocalModel:
         """One with the latest model. It keeps what it has learned while the vocabulary lasts."""
         held = self._required()
         if held is not self._typed_with:
-            if not (words := held.assets.reading.schema.words):
+            if not (words := held.assets.preprocessing.schema.words):
                 raise FedlingError("The fleet's model is no keyboard: its task has no `public` text.")
             model = TfliteModel(standalone_tflite(held.assets.bundle, held.weights, None))
             if self._keyboard and self._keyboard.vocabulary.words == words:
@@ -99,20 +99,20 @@ class LocalModel:
         if held := self._latest():
             write_atomically(trial, _archive(arrays), private=True, durable=False)
             try:
-                read_file(trial, held.assets.reading.schema, held.assets.bundle.signature)
+                read_file(trial, held.assets.preprocessing.schema, held.assets.bundle.signature)
             except FedlingError as error:
                 raise FedlingError(str(error).replace(str(trial), "The new examples")) from None
             finally:
                 trial.unlink()
 
-    def _required(self) -> Held:
+    def _required(self) -> StoredModel:
         if (held := self._latest()) is None:
             raise FedlingError(
                 f"{self._folder.path} holds no model yet. It comes with the device's first round."
             )
         return held
 
-    def _latest(self) -> Held | None:
+    def _latest(self) -> StoredModel | None:
         for _ in range(3):  # the agent may remove the assets of a model that has just been read
             try:
                 status = self._folder.model_file.stat()

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..federated import Client, ClientWork, Keep, LocalResult, Order
+from ..federated import Client, ClientWork, LocalResult, Order, StoreModel
 from ..federated.assets import Assets
 from ..federated.order import NO_RESULT
-from ..federated.private.dp_mean import PrivateMean
+from ..federated.private.dp_mean import DpMean
 from ..foundation import digest
 from ..models.data import split_holdout
 from ..models.examples import Examples
@@ -26,7 +26,7 @@ class Declined:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ClientTask:
     """All that one device's work in one round depends on."""
 
     name: str
@@ -41,47 +41,52 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Worked:
+class EncodedResult:
     coded: bytes
     examples: int
     remainder: np.ndarray | None = None
     own: np.ndarray | None = None  # new personal weights
 
 
-def do(
-    piece: Piece,
+def client_update(
+    client_task: ClientTask,
     assets: Assets,
     perform: Perform = lambda work, client: work.run(client),
     cancelled: Callable[[], bool] = lambda: False,
-) -> Worked | Declined:
-    order, reading, bundle, began_s = piece.order, assets.reading, assets.bundle, time.monotonic()
-    train, held_out = map(reading.scaled, split_holdout(piece.examples, reading.schema))
+) -> EncodedResult | Declined:
+    order, preprocessing, bundle, began_s = (
+        client_task.order,
+        assets.preprocessing,
+        assets.bundle,
+        time.monotonic(),
+    )
+    train, held_out = map(preprocessing.scaled, split_holdout(client_task.examples, preprocessing.schema))
     if not len(train):
         return Declined("it has no data yet")
-    personal = reading.personal
-    rng = np.random.default_rng((order.seed, piece.round, *digest(piece.name.encode())))
+    personal = preprocessing.personal
+    rng = np.random.default_rng((order.seed, client_task.round, *digest(client_task.name.encode())))
     client = Client(
         assets.trainer,
-        personal.with_own(bundle, piece.weights, piece.own) if personal else piece.weights,
+        personal.with_own(bundle, client_task.weights, client_task.own) if personal else client_task.weights,
         train,
-        held_out if reading.schema.holdout else train,
+        held_out if preprocessing.schema.holdout else train,
         rng,
         cancelled,
         lambda _rows: time.monotonic() - began_s,
         tuple(np.frombuffer(values, "<f4", len(values) // 4) for values in order.given),
-        piece.hardware,
+        client_task.hardware,
     )
     with np.errstate(over="ignore", invalid="ignore"):
         if personal and not order.work.makes_update:
             client = replace(client, weights=personal.tuned(client))
-        if isinstance(order.work, Keep):
-            return Worked(NO_RESULT, len(train), own=client.weights)
+        if isinstance(order.work, StoreModel):
+            return EncodedResult(NO_RESULT, len(train), own=client.weights)
         result = perform(order.work, client)
         if cancelled():
             return Declined(OUT_OF_TIME)
         # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
         if not np.isfinite(result.sums).all() or not (result.update is None or _peak(result.update) < 1e15):
-            if not (order.guard and isinstance(order.guard.scheme, PrivateMean)):
+            if not (order.privacy and isinstance(order.privacy.scheme, DpMean)):
                 return Declined(DIVERGED)
             result = LocalResult(1, np.zeros(len(result.sums)))  # to say so would tell of its data
     own = (
@@ -90,13 +95,15 @@ def do(
         else None
     )
     shared = personal.shared(bundle, result) if personal else result
-    if order.guard:
-        lanes = order.guard.scheme.lanes(order.work, shared, bundle, rng)
-        return Worked(lanes.pack(), result.examples, None, own)
-    coded, remainder = order.encode_result(shared, piece.carried, assets.space.layout, rng, piece.max_bytes)
-    if len(coded) > piece.max_bytes:
+    if order.privacy:
+        lanes = order.privacy.scheme.lanes(order.work, shared, bundle, rng)
+        return EncodedResult(lanes.pack(), result.examples, None, own)
+    coded, remainder = order.encode_result(
+        shared, client_task.carried, assets.basis.layout, rng, client_task.max_bytes
+    )
+    if len(coded) > client_task.max_bytes:
         return Declined("its answer does not fit its byte budget")
-    return Worked(coded, result.examples, remainder, own)
+    return EncodedResult(coded, result.examples, remainder, own)
 
 
 def _peak(values: np.ndarray) -> float:

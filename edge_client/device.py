@@ -10,7 +10,7 @@ from typing import Protocol
 from ..foundation import Refusal
 from ..protocol import Identity, Traffic, frames
 from ..protocol.keys import seal
-from ..protocol.membership import LEADER, Membership, Parted
+from ..protocol.membership import LEADER, Membership, RunEnded
 from ..protocol.messages import (
     MAX_REASON_CHARACTERS,
     Announce,
@@ -27,7 +27,7 @@ from ..protocol.traffic import exchange_bytes, room_for_parts
 from ..protocol.transfers import Delivery
 from .client_update import Declined
 from .hardware import describe_hardware, installed_version
-from .local_work import OutOfStep
+from .local_work import StaleBase
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Work(Protocol):
         cancelled: Callable[[], bool],
         max_bytes: float,
         /,
-    ) -> bytes | Declined | OutOfStep: ...
+    ) -> bytes | Declined | StaleBase: ...
 
     def save(self) -> None: ...
 
@@ -105,7 +105,7 @@ class Device:
     def handle(self, event: Event, now_s: float) -> list[Action]:
         member = self._member
         match member.handle(event, now_s):
-            case Parted(finished):
+            case RunEnded(finished):
                 self._assignment, self._latest_exchange = None, 0
                 if finished:
                     log.info("The run is finished.")
@@ -201,11 +201,11 @@ class Device:
         run, invite = assignment.leader.run, assignment.invite
         self._jobs.append(Job(lambda: self._work.answer(run, invite, parts, cancelled, room)))
 
-    def _finish_work(self, answer: bytes | Declined | OutOfStep) -> None:
+    def _finish_work(self, answer: bytes | Declined | StaleBase) -> None:
         assignment, self._working_on = self._working_on, None
         if assignment is None or assignment is not self._assignment or assignment.answer is not None:
             return
-        if isinstance(answer, OutOfStep):
+        if isinstance(answer, StaleBase):
             self._assignment = None
             self._send(self._member.status(asked=True))
             return

@@ -6,7 +6,7 @@ import numpy as np
 
 
 @dataclass
-class CarriedError:
+class ErrorFeedback:
     """By run and round: the remainder after the last accepted update, and after the latest one."""
 
     remainders: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict)

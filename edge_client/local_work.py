@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..federated import Client, ClientWork, Keep, LocalResult, Order
+from ..federated import Client, ClientWork, LocalResult, Order, StoreModel
 from ..federated.assets import Assets
 from ..federated.order import NO_RESULT
-from ..federated.private.spec import Guard, Step, terms_of
+from ..federated.private.spec import PrivacySpec, ProtocolStep, terms_of
 from ..foundation import FedlingError, Refusal
 from ..ledger.file import keep_head
 from ..models.data import DataError, Source
@@ -21,11 +21,11 @@ from ..protocol.keys import verify
 from ..protocol.messages import OUT_OF_TIME, Invite
 from ..protocol.peer_certificates import Verify
 from ..quantization import Model, apply_patch
-from .client_update import DIVERGED, Declined, Piece, Worked, do
-from .error_feedback import CarriedError
+from .client_update import DIVERGED, ClientTask, Declined, EncodedResult, client_update
+from .error_feedback import ErrorFeedback
 from .hardware import hardware_class
-from .privacy_policy import Discretion, Withheld
-from .state_folder import Held, StateFolder
+from .privacy_policy import PolicyViolation, PrivacyPolicy
+from .state_folder import StateFolder, StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,11 @@ UNFIT = "it has no data that the model can train on; its log says why"
 
 
 @dataclass(frozen=True)
-class OutOfStep:
+class StaleBase:
     """The invitation assumed a model or assets that this device does not hold."""
 
 
-class Shelf:
+class ModelCache:
     """Assets and models by digest, so that the virtual devices of one process hold each only once."""
 
     def __init__(self, verify: Verify = verify) -> None:
@@ -53,21 +53,23 @@ class LocalWork:
         name: str,
         data: Source,
         folder: StateFolder | None = None,
-        shelf: Shelf | None = None,
-        elsewhere: Callable[[Piece, Assets], Worked | Declined] | None = None,
+        model_cache: ModelCache | None = None,
+        update_fn: Callable[[ClientTask, Assets], EncodedResult | Declined] | None = None,
     ) -> None:
-        """`elsewhere` does the work in this device's place, as a simulation's cluster may."""
-        self.name, self.hardware, self._elsewhere = name, hardware_class(), elsewhere
-        self._data, self._folder, self._shelf = data, folder, shelf or Shelf()
+        """`update_fn` does the work in this device's place, as a simulation's cluster may."""
+        self.name, self.hardware, self._update_fn = name, hardware_class(), update_fn
+        self._data, self._folder, self._model_cache = data, folder, model_cache or ModelCache()
         self._whole = folder.load_model() if folder else None  # the last model that had the right hash
         self._assets = self._whole.assets if self._whole else Assets((), roomy=folder is None)
         self._model = self._whole.model if self._whole else None
-        self._carried = folder.load_remainders() if folder else CarriedError()
-        self._personal = CarriedError()
+        self._carried = folder.load_remainders() if folder else ErrorFeedback()
+        self._personal = ErrorFeedback()
 
     def act_as(self, identity: Identity) -> None:
         """Before the first invitation."""
-        self._discretion = Discretion(identity, self._folder and self._folder.path, self._shelf.verify)
+        self._privacy_policy = PrivacyPolicy(
+            identity, self._folder and self._folder.path, self._model_cache.verify
+        )
 
     @property
     def held(self) -> tuple[tuple[bytes, ...], bytes]:
@@ -82,27 +84,27 @@ class LocalWork:
         parts: tuple[bytes, ...],
         cancelled: Callable[[], bool],
         max_bytes: float = math.inf,
-    ) -> bytes | Declined | OutOfStep:
+    ) -> bytes | Declined | StaleBase:
         if self._folder and invite.head:
             keep_head(self._folder.path, invite.head, run)
         try:
             order = Order.from_bytes(invite.order)
-            parts, letter = (parts[:-1], b"".join(parts[-1:])) if order.upload is None else (parts, b"")
+            parts, payload = (parts[:-1], b"".join(parts[-1:])) if order.upload is None else (parts, b"")
             if not (parts and self._take_assets(parts[1:]) and self._take_patch(invite, parts[0])):
-                return OutOfStep()
-            if isinstance(order.work, Step):
-                return self._discretion.take(order.work, letter, self._terms_of)
-            if not isinstance(order.work, Keep):
-                self._discretion.permit(order)
-                if order.guard:
-                    return self._guarded_work(run, invite, order, order.guard, letter, cancelled)
+                return StaleBase()
+            if isinstance(order.work, ProtocolStep):
+                return self._privacy_policy.take(order.work, payload, self._terms_of)
+            if not isinstance(order.work, StoreModel):
+                self._privacy_policy.permit(order)
+                if order.privacy:
+                    return self._private_work(run, invite, order, order.privacy, payload, cancelled)
                 return self._work(run, invite, order, cancelled, max_bytes)
-            if self._assets.reading.personal:
+            if self._assets.preprocessing.personal:
                 with contextlib.suppress(DataError):  # it then has only the shared model
                     self._work(run, invite, order, cancelled, max_bytes)
             self.save()  # before it answers, since the run may then end
             return NO_RESULT
-        except Withheld as reason:
+        except PolicyViolation as reason:
             log.warning("Declined round %d, as %s.", invite.round, reason)
             return Declined(str(reason))
         except DataError as error:
@@ -128,17 +130,17 @@ class LocalWork:
         assert self._model
         return terms_of(order, self._assets.blobs, self._model.weights)
 
-    def _guarded_work(
+    def _private_work(
         self,
         run: bytes,
         invite: Invite,
         order: Order,
-        guard: Guard,
-        letter: bytes,
+        privacy: PrivacySpec,
+        payload: bytes,
         cancelled: Callable[[], bool],
     ) -> bytes | Declined:
         """Why work failed tells of the data, so it stays here. With a budget, so does that it failed."""
-        bundle, scheme = self._assets.bundle, guard.scheme
+        bundle, scheme = self._assets.bundle, privacy.scheme
         try:
             answer = self._work(run, invite, order, cancelled, math.inf)
         except FedlingError as error:
@@ -147,12 +149,12 @@ class LocalWork:
         if isinstance(answer, Declined):
             if answer.reason == OUT_OF_TIME:
                 return answer
-            if not self._discretion.has_budget:
+            if not self._privacy_policy.has_budget:
                 return Declined(UNFIT)
             nothing = LocalResult(1, np.zeros(order.work.sums_size(bundle)))
             answer = scheme.lanes(order.work, nothing, bundle, np.random.default_rng()).pack()
         shape = scheme.shape(order.work, bundle)
-        return self._discretion.cover(guard, self._terms_of(invite.order), shape, answer, letter)
+        return self._privacy_policy.protect(privacy, self._terms_of(invite.order), shape, answer, payload)
 
     def _take_assets(self, sent: tuple[bytes, ...]) -> bool:
         if not sent:
@@ -162,25 +164,25 @@ class LocalWork:
         if len(blobs) != len(held) or not all(blobs):
             return False
         assets = Assets(blobs, self._assets.roomy)
-        self._assets = self._shelf.assets.setdefault(assets.digests, assets)
+        self._assets = self._model_cache.assets.setdefault(assets.digests, assets)
         return True
 
     def _take_patch(self, invite: Invite, patch: bytes) -> bool:
         base = self._model if invite.base else None
         if invite.base and (base is None or base.digest != invite.base):
             return False
-        model = self._shelf.models.get(invite.model)
-        model = model or (apply_patch(base, patch, self._assets.space) if patch else base)
+        model = self._model_cache.models.get(invite.model)
+        model = model or (apply_patch(base, patch, self._assets.basis) if patch else base)
         if model is None or self._assets.name_of(model.digest) != invite.model:
             log.warning("The patched model does not have the coordinator's hash. Asking for all of it.")
             self._model = None
             return False
-        self._model = self._shelf.models[invite.model] = model
+        self._model = self._model_cache.models[invite.model] = model
         before = self._whole
         # The same bundle and origin are the same task, whose personal layers carry over.
         own = before.own if before and before.assets.digests[:2] == self._assets.digests[:2] else None
         tuned = before.tuned if before and before.model is model else None
-        self._whole = Held(self._assets, model, invite.round - 1, own, tuned)
+        self._whole = StoredModel(self._assets, model, invite.round - 1, own, tuned)
         return True
 
     def _work(
@@ -188,16 +190,18 @@ class LocalWork:
     ) -> bytes | Declined:
         assets, held, round = self._assets, self._whole, invite.round
         assert held
-        examples = self._data.read(assets.reading.schema, assets.bundle.signature)
+        examples = self._data.read(assets.preprocessing.schema, assets.bundle.signature)
         carried = self._carried.settle(run, invite.accepted_round)
         # Local layers, too, go back when the update that they were trained with did not count.
         own = self._personal.settle(run, invite.accepted_round)
         own = held.own if own is None and invite.accepted_round else own
-        piece = Piece(
+        client_task = ClientTask(
             self.name, round, order, held.model.weights, examples, carried, own, self.hardware, max_bytes
         )
         worked = (
-            self._elsewhere(piece, assets) if self._elsewhere else do(piece, assets, self.perform, cancelled)
+            self._update_fn(client_task, assets)
+            if self._update_fn
+            else client_update(client_task, assets, self.perform, cancelled)
         )
         if isinstance(worked, Declined):
             if worked.reason == DIVERGED:
@@ -205,7 +209,7 @@ class LocalWork:
             return worked
         if worked.remainder is not None:
             self._carried.propose(run, round, worked.remainder)
-        if isinstance(order.work, Keep):
+        if isinstance(order.work, StoreModel):
             self._whole = replace(held, tuned=worked.own)
         elif worked.own is not None:
             self._personal.propose(run, round, worked.own)

@@ -19,7 +19,7 @@ BUSY_SHARE = 0.25
 POLL_S = 2.0
 
 # Why the device may not train now, or None. It is asked every two seconds, on a thread of its own.
-Hindrance = Callable[[], str | None]
+EligibilityCheck = Callable[[], str | None]
 
 
 def conditions_in(listed: str | None) -> Sequence[str]:
@@ -30,7 +30,7 @@ def conditions_in(listed: str | None) -> Sequence[str]:
 
 
 class Policy:
-    """A `Hindrance` from the system's sensors. A condition that the hardware cannot break holds."""
+    """A `EligibilityCheck` from the system's sensors. A condition that the hardware cannot break holds."""
 
     def __init__(
         self,
@@ -103,13 +103,13 @@ def _text(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def watching(hindrance: Hindrance, on_change: Callable[[str | None], None]) -> Iterator[None]:
+def watching(check: EligibilityCheck, on_change: Callable[[str | None], None]) -> Iterator[None]:
     """Report the present state, and then every change until the block ends."""
     ended = threading.Event()
 
     def look() -> str | None:
         try:
-            return hindrance()
+            return check()
         except Exception as error:  # the owner's wishes are unknown, so training waits
             return f"its policy failed with {type(error).__name__}"
 

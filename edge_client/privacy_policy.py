@@ -5,31 +5,31 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..federated import Order
-from ..federated.private.dp_mean import PrivateMean
-from ..federated.private.spec import Guard, Step
+from ..federated.private.dp_mean import DpMean
+from ..federated.private.spec import PrivacySpec, ProtocolStep
 from ..foundation import FedlingError, Refusal, StoredFormat
-from ..privacy import Lanes, LaneShape
+from ..privacy import ModularVector, VectorShape
 from ..privacy.encrypted_sum import MAX_ENCRYPTED_TERMS, EncryptedSum, KeyHolder
 from ..privacy.neighbours import LEAST_SUMMED
 from ..privacy.noise import gaussian_delta
-from ..privacy.secagg_client import Summand
-from ..privacy.secagg_messages import Offer, read, write
+from ..privacy.secagg_client import SecAggClient
+from ..privacy.secagg_messages import AdvertisedKey, read, write
 from ..protocol import Identity
 from ..protocol.keys import verify
-from ..protocol.peer_certificates import Badges, Verify
+from ..protocol.peer_certificates import PeerCertificates, Verify
 
 _SPENT = StoredFormat("device budget", 1, float)
 
 
-class Withheld(Exception):
+class PolicyViolation(Exception):
     """Why the device gives nothing. The coordinator is told."""
 
 
-class Discretion:
+class PrivacyPolicy:
     def __init__(self, identity: Identity, folder: Path | None, verify: Verify = verify) -> None:
-        self._floor, self._badges = identity.floor, Badges(identity, verify)
+        self._floor, self._certificates = identity.floor, PeerCertificates(identity, verify)
         self._file, self._spent = folder and folder / "privacy", 0.0
-        self._summand: Summand | None = None
+        self._secagg: SecAggClient | None = None
         self._holder: KeyHolder | None = None
 
     @property
@@ -38,71 +38,77 @@ class Discretion:
 
     def permit(self, order: Order) -> None:
         """Before any data is read."""
-        guard = order.guard
-        if self._floor.secure_aggregation and not (guard and guard.cover == "masked"):
-            raise Withheld("it requires secure aggregation. Set secure_aggregation = true under [privacy]")
-        self._spent_after(guard)
+        privacy = order.privacy
+        if self._floor.secure_aggregation and not (privacy and privacy.protocol == "masked"):
+            raise PolicyViolation(
+                "it requires secure aggregation. Set secure_aggregation = true under [privacy]"
+            )
+        self._spent_after(privacy)
 
-    def cover(self, guard: Guard, terms: bytes, shape: LaneShape, packed: bytes, letter: bytes) -> bytes:
+    def protect(
+        self, privacy: PrivacySpec, terms: bytes, shape: VectorShape, packed: bytes, payload: bytes
+    ) -> bytes:
         """What to answer in place of the packed lanes."""
-        if guard.cover == "encrypted":
-            offer, devices = read(tuple[Offer, int], letter)
-            offer.verify(self._badges, terms)
+        if privacy.protocol == "encrypted":
+            offer, devices = read(tuple[AdvertisedKey, int], payload)
+            offer.verify(self._certificates, terms)
             if not 0 < devices <= MAX_ENCRYPTED_TERMS:
                 raise Refusal("its cohort is too large to be encrypted")
             packed = EncryptedSum(offer.key, shape, devices).encrypt(shape.unpack(packed))
-        if guard.cover != "masked":
-            self._debit(guard)
+        if privacy.protocol != "masked":
+            self._debit(privacy)
             return packed
 
-        def lanes(least_summed: int) -> Lanes:
-            self._debit(guard)
-            own, scheme = shape.unpack(packed), guard.scheme
-            if isinstance(scheme, PrivateMean) and scheme.noise == "shared":
+        def lanes(least_summed: int) -> ModularVector:
+            self._debit(privacy)
+            own, scheme = shape.unpack(packed), privacy.scheme
+            if isinstance(scheme, DpMean) and scheme.noise == "shared":
                 return scheme.with_noise(own, least_summed)
             return own
 
         least = self._floor.min_summed if self._floor.secure_aggregation else LEAST_SUMMED
-        self._summand = Summand(self._badges, terms, lanes, least)
-        return self._summand.offer
+        self._secagg = SecAggClient(self._certificates, terms, lanes, least)
+        return self._secagg.offer
 
-    def take(self, step: Step, letter: bytes, terms_for: Callable[[bytes], bytes]) -> bytes:
+    def take(self, step: ProtocolStep, payload: bytes, terms_for: Callable[[bytes], bytes]) -> bytes:
         try:
             if step.name == "lock":  # its letter is the order that the key is for
                 self._holder = KeyHolder()
-                return write(Offer.of(self._badges, self._holder.public_key, terms_for(letter)))
+                return write(
+                    AdvertisedKey.of(self._certificates, self._holder.public_key, terms_for(payload))
+                )
             if step.name == "unlock" and self._holder:
                 holder, self._holder = self._holder, None
-                return holder.decrypt(letter)
-            if step.name == "unlock" or self._summand is None:
+                return holder.decrypt(payload)
+            if step.name == "unlock" or self._secagg is None:
                 raise Refusal("it has restarted since this sum began")
-            return self._summand.take(step.name, letter)
+            return self._secagg.take(step.name, payload)
         except Refusal as refusal:
-            raise Withheld(str(refusal)) from None
+            raise PolicyViolation(str(refusal)) from None
         finally:
-            if self._summand and self._summand.is_done:
-                self._summand = None
+            if self._secagg and self._secagg.is_done:
+                self._secagg = None
 
-    def _spent_after(self, guard: Guard | None) -> float:
+    def _spent_after(self, privacy: PrivacySpec | None) -> float:
         if (epsilon := self._floor.epsilon) is None:
             return 0.0
-        if not (guard and isinstance(guard.scheme, PrivateMean) and guard.scheme.noise == "local"):
-            raise Withheld(
+        if not (privacy and isinstance(privacy.scheme, DpMean) and privacy.scheme.noise == "local"):
+            raise PolicyViolation(
                 f'it requires noise = "local" under [privacy], with an epsilon of at most {epsilon:g}'
             )
         try:
             before = _SPENT.read(self._file) if self._file and self._file.exists() else self._spent
         except (FedlingError, OSError):
-            raise Withheld("it cannot read how much of its privacy budget is left") from None
-        spent = before + guard.scheme.multiplier**-2
+            raise PolicyViolation("it cannot read how much of its privacy budget is left") from None
+        spent = before + privacy.scheme.multiplier**-2
         if not math.isfinite(spent) or gaussian_delta(epsilon, spent) > self._floor.delta:
-            raise Withheld(f"this round would exceed its own privacy budget, epsilon {epsilon:g}")
+            raise PolicyViolation(f"this round would exceed its own privacy budget, epsilon {epsilon:g}")
         return spent
 
-    def _debit(self, guard: Guard) -> None:
-        self._spent = self._spent_after(guard)
+    def _debit(self, privacy: PrivacySpec) -> None:
+        self._spent = self._spent_after(privacy)
         try:
             if self._spent and self._file:
                 _SPENT.write(self._file, self._spent, private=True)
         except OSError:
-            raise Withheld("it cannot record what this round takes of its privacy budget") from None
+            raise PolicyViolation("it cannot record what this round takes of its privacy budget") from None

@@ -11,14 +11,14 @@ import numpy as np
 from ..federated.assets import Assets
 from ..foundation import FedlingError, StoredFormat, digest
 from ..quantization import Model
-from .error_feedback import CarriedError
+from .error_feedback import ErrorFeedback
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Held:
+class StoredModel:
     assets: Assets
     model: Model
     round: int  # the rounds of training that the model has had
@@ -30,7 +30,7 @@ class Held:
         """Those that suit this device best."""
         if self.tuned is not None:
             return self.tuned
-        personal = self.assets.reading.personal
+        personal = self.assets.preprocessing.personal
         return (
             personal.with_own(self.assets.bundle, self.model.weights, self.own)
             if personal
@@ -38,7 +38,7 @@ class Held:
         )
 
 
-class _StoredModel(msgspec.Struct):
+class _ModelFile(msgspec.Struct):
     assets: str  # the name of the file of those that it goes with
     model: Model  # slimmed
     round: int
@@ -53,7 +53,7 @@ class _Remainder(msgspec.Struct):
 
 
 _ASSETS = StoredFormat("assets", 1, tuple[bytes, ...])
-_MODEL = StoredFormat("model", 1, _StoredModel)
+_MODEL = StoredFormat("model", 1, _ModelFile)
 _REMAINDER = StoredFormat("remainder", 1, _Remainder)
 
 
@@ -71,22 +71,22 @@ class StateFolder:
         self.path, self.model_file = path, path / "model"
         self._saved = ("", b"")  # the assets' file and the model's digest
 
-    def load_model(self, known: Assets | None = None) -> Held | None:
+    def load_model(self, known: Assets | None = None) -> StoredModel | None:
         if (stored := self._read(_MODEL, "model")) is None:
             return None
         if known is None or _file_name(known) != stored.assets:
             if (blobs := self._read(_ASSETS, stored.assets)) is None:
                 return None
             known = Assets(blobs, roomy=False)
-        held = Held(known, stored.model.restored(known.space), stored.round, stored.own, stored.tuned)
+        held = StoredModel(known, stored.model.restored(known.basis), stored.round, stored.own, stored.tuned)
         self._saved = stored.assets, held.model.digest
         return held
 
-    def load_remainders(self) -> CarriedError:
+    def load_remainders(self) -> ErrorFeedback:
         remainders = (self._read(_REMAINDER, path.name) for path in self.path.glob("remainder-*"))
-        return CarriedError({(r.run, r.round): r.values for r in remainders if r})
+        return ErrorFeedback({(r.run, r.round): r.values for r in remainders if r})
 
-    def save(self, held: Held, carried: CarriedError) -> None:
+    def save(self, held: StoredModel, carried: ErrorFeedback) -> None:
         """Write the model and the latest remainder. The one before it is on disk already."""
         # Private, since a remainder says as much about the data as an update does.
         try:
@@ -98,15 +98,15 @@ class StateFolder:
         except OSError as error:
             log.warning("Could not save %s: %s. Going on from memory.", error.filename, error.strerror)
 
-    def _save_model(self, held: Held) -> None:
+    def _save_model(self, held: StoredModel) -> None:
         name = _file_name(held.assets)
-        if self._saved == (name, held.model.digest) and not held.assets.reading.personal:
+        if self._saved == (name, held.model.digest) and not held.assets.preprocessing.personal:
             return
         if self._saved[0] != name:
             _ASSETS.write(self.path / name, held.assets.blobs, private=True)
         _MODEL.write(
             self.model_file,
-            _StoredModel(name, held.model.slimmed(held.assets.space), held.round, held.own, held.tuned),
+            _ModelFile(name, held.model.slimmed(held.assets.basis), held.round, held.own, held.tuned),
             private=True,
         )
         if self._saved[0] != name:

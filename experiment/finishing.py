@@ -25,8 +25,8 @@ def finish(task: TaskLike, run: PathLike) -> Summary:
     with locked(folder.path, "coordinator"):
         if (checkpoint := folder.resume(prepared.fingerprint())) is None:
             raise FedlingError(f"{run} holds no finished round of this task.")
-        space = Assets(checkpoint.assets).space
-        return finish_run(folder, prepared, checkpoint.with_models(lambda model: model.restored(space)))
+        basis = Assets(checkpoint.assets).basis
+        return finish_run(folder, prepared, checkpoint.with_models(lambda model: model.restored(basis)))
 
 
 def finish_run(
@@ -50,7 +50,10 @@ def _write_models(
     folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint, assets: Assets
 ) -> Mapping[str, float]:
     """Returns the int8 file's metrics, if it can be made and tested."""
-    schema, scaling = assets.reading.schema, assets.reading.scaling and assets.reading.scaling.arrays()
+    schema, scaling = (
+        assets.preprocessing.schema,
+        assets.preprocessing.scaling and assets.preprocessing.scaling.arrays(),
+    )
     source, test = prepared.source, prepared.test
 
     def files_of(weights: np.ndarray) -> dict[str, bytes]:
@@ -81,10 +84,12 @@ def _summary(
     history: list[RoundRecord],
     int8_metrics: Mapping[str, float],
 ) -> Summary:
-    model, test, schema = checkpoint.state.model, prepared.test, assets.reading.schema
+    model, test, schema = checkpoint.state.model, prepared.test, assets.preprocessing.schema
     metrics = history[-1].metrics if history and history[-1].round == checkpoint.round else {}
     if test and not metrics:
-        metrics = assets.trainer.metrics(assets.trainer.evaluate(model.weights, assets.reading.scaled(test)))
+        metrics = assets.trainer.metrics(
+            assets.trainer.evaluate(model.weights, assets.preprocessing.scaled(test))
+        )
     on_devices = "the devices' held-out data" if schema.holdout else "the devices' training data"
     privacy = checkpoint.privacy
     if privacy and privacy.epsilon is not None:

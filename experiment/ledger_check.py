@@ -56,7 +56,7 @@ def verify_ledger(
 
     With a `fleet_key`, every signer must be enrolled in that fleet.
     """
-    folder, check = RunFolder(Path(run)), _Check(fleet_key)
+    folder, check = RunFolder(Path(run)), _LedgerCheck(fleet_key)
     if not (folder.path / LEDGER_FILE).is_file():
         raise FedlingError(f"{folder.path / LEDGER_FILE} does not exist, so there is no ledger to verify.")
     own = check.read(ChainFile(folder.path / LEDGER_FILE))
@@ -89,7 +89,7 @@ def verify_ledger(
     )
 
 
-class _Check:
+class _LedgerCheck:
     def __init__(self, fleet_key: bytes | None) -> None:
         self._fleet_key = fleet_key
         self.problems: list[str] = []
@@ -156,9 +156,9 @@ class _Check:
         self.expect(chain, checkpoint.head, "The checkpoint's head")
         if not chain.holds(checkpoint.head):
             return len(chain.lines)
-        number, space = checkpoint.head[0], Assets(checkpoint.assets).space
+        number, basis = checkpoint.head[0], Assets(checkpoint.assets).basis
         line = chain.lines[number - 1]
-        if checkpoint.states[0].model.restored(space).digest not in line.models and not checkpoint.centres:
+        if checkpoint.states[0].model.restored(basis).digest not in line.models and not checkpoint.centres:
             self.problems.append(f"The checkpoint's model is not the one that entry {number} names.")
         kept = chain.lineage(number)
         if undone := sum(not one.is_opening and n not in kept for n, one in enumerate(chain.lines, 1)):

@@ -25,7 +25,7 @@ LIVE_FILE, DEVICES_FILE = "live.json", "devices.json"
 State = Literal["running", "staying", "finished", "stopped", "failed"]
 
 
-class Progress(msgspec.Struct, frozen=True):
+class RoundProgress(msgspec.Struct, frozen=True):
     round: int
     doing: str
     invited: int = 0
@@ -33,10 +33,10 @@ class Progress(msgspec.Struct, frozen=True):
     refused: int = 0
 
 
-class Live(msgspec.Struct, frozen=True, kw_only=True):
+class LiveStatus(msgspec.Struct, frozen=True, kw_only=True):
     state: State = "running"
     rounds: int = 0  # that the task asks for
-    progress: Progress | None = None
+    progress: RoundProgress | None = None
     trouble: str = ""  # why the round in hand was tried again, or why the run failed
     online: int | None = None
     joined: int | None = None
@@ -57,11 +57,11 @@ class _Devices(msgspec.Struct, frozen=True):
     devices: list[DeviceRow]
 
 
-def read_live(run: Path) -> Live | None:
+def read_live(run: Path) -> LiveStatus | None:
     """None if the run has said nothing, or a power cut has torn what it said."""
     try:
         silent_s = time.time() - (run / LIVE_FILE).stat().st_mtime
-        live = read_json(run / LIVE_FILE, "live state", 1, Live)
+        live = read_json(run / LIVE_FILE, "live state", 1, LiveStatus)
     except (FedlingError, OSError):
         return None
     if silent_s > SILENT_S and live.state in ("running", "staying"):
@@ -76,14 +76,16 @@ def read_devices(run: Path) -> list[DeviceRow]:
         return []
 
 
-def _ended(live: Live, state: State, trouble: str = "") -> Live:
+def _ended(live: LiveStatus, state: State, trouble: str = "") -> LiveStatus:
     return msgspec.structs.replace(live, state=state, trouble=trouble, progress=None, online=None)
 
 
-class Beacon:
+class StatusWriter:
     """Asks for the run's state from a thread of its own, and writes what has changed."""
 
-    def __init__(self, run: Path, live: Callable[[], Live], devices: Callable[[], list[DeviceRow]]) -> None:
+    def __init__(
+        self, run: Path, live: Callable[[], LiveStatus], devices: Callable[[], list[DeviceRow]]
+    ) -> None:
         self._run, self._live, self._devices = run, live, devices
         self._written: dict[str, bytes] = {}
         self._list_at_s, self._lock = 0.0, threading.Lock()
@@ -117,11 +119,11 @@ class Beacon:
 
 
 @contextlib.contextmanager
-def beacon(
-    run: Path, live: Callable[[], Live], devices: Callable[[], list[DeviceRow]] = list
-) -> Iterator[Beacon]:
+def writing_status(
+    run: Path, live: Callable[[], LiveStatus], devices: Callable[[], list[DeviceRow]] = list
+) -> Iterator[StatusWriter]:
     """Keep the run's live files current for the length of the block, then note how it ended."""
-    own, over = Beacon(run, live, devices), threading.Event()
+    own, over = StatusWriter(run, live, devices), threading.Event()
 
     def beat() -> None:
         while not over.wait(BEAT_S):

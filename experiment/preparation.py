@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..federated.assets import Reading
-from ..federated.personalization import Personal, tensors_of
+from ..federated.assets import PreprocessingSpec
+from ..federated.personalization import Personalization, tensors_of
 from ..foundation import FedlingError, PathLike, digest
 from ..models.bundle import Export
 from ..models.data import Schema, read_examples, resolve_schema
@@ -54,14 +54,14 @@ class Prepared:
     test: Examples | None  # unscaled
 
     @property
-    def reading(self) -> Reading:
+    def preprocessing(self) -> PreprocessingSpec:
         """What devices are told at first."""
         training = self.task.training
         if not (training.local_layers or training.fine_tune_epochs):
-            return Reading(self.schema)
+            return PreprocessingSpec(self.schema)
         tensors = tensors_of(training.local_layers, self.export.bundle)
-        return Reading(
-            self.schema, None, Personal(tensors, training.fine_tune_epochs, training.learning_rate)
+        return PreprocessingSpec(
+            self.schema, None, Personalization(tensors, training.fine_tune_epochs, training.learning_rate)
         )
 
     def fingerprint(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..quantization import AnyUplink, Float32Uplink, Layout, Pace
+from ..quantization import AnyUpdateCodec, Float32Codec, Layout, RoundInfo
 from .contribution import Contribution
 from .fixed_point import ExactSum, VectorSum
 from .upload import Upload
@@ -42,7 +42,7 @@ class Accumulator(Protocol):
 
 
 class Aggregator(Protocol):
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         """The device half: how an update is to be prepared and coded."""
         ...
 
@@ -54,8 +54,8 @@ class Aggregator(Protocol):
 class WeightedMean:
     """Adds up the sums, and averages updates by their weights."""
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
-        return Upload(Float32Uplink())
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
+        return Upload(Float32Codec())
 
     def zero(self, state: State, layout: Layout) -> Accumulator:
         return _Totals(layout)
@@ -103,9 +103,9 @@ class Compressed:
     """`inner`, with updates coded as `choose` says for each round."""
 
     inner: Aggregator
-    choose: Callable[[Layout, Pace], AnyUplink]
+    choose: Callable[[Layout, RoundInfo], AnyUpdateCodec]
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         upload, codec = self.inner.upload(state, layout, pace), self.choose(layout, pace)
         # Without a remainder, the server's clipping comes to the same.
         return Upload(codec, upload.caps if codec.carries_error else None)

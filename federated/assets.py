@@ -14,18 +14,18 @@ from ..models.bundle import Bundle
 from ..models.data import Scaling, Schema
 from ..models.examples import Examples
 from ..models.trainer import Trainer
-from ..quantization import Pace, Space, decode_origin
-from . import Setting, layout_of
-from .personalization import Personal
+from ..quantization import ModelBasis, RoundInfo, decode_origin
+from . import RoundContext, layout_of
+from .personalization import Personalization
 
 ROOMY_BYTES = 256 * 1024 * 1024
 MAX_READING_BYTES = 32 * 1024 * 1024
 
 
-class Reading(msgspec.Struct, frozen=True, array_like=True):
+class PreprocessingSpec(msgspec.Struct, frozen=True, array_like=True):
     schema: Schema
     scaling: Scaling | None = None
-    personal: Personal | None = None
+    personal: Personalization | None = None
 
     def to_bytes(self) -> bytes:
         return zlib.compress(msgspec.msgpack.encode(self), 9)
@@ -34,7 +34,7 @@ class Reading(msgspec.Struct, frozen=True, array_like=True):
         return examples if self.scaling is None else self.scaling.apply(examples)
 
 
-_READING = msgspec.msgpack.Decoder(Reading)
+_READING = msgspec.msgpack.Decoder(PreprocessingSpec)
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Assets:
     _local: threading.local = field(default_factory=threading.local, init=False, repr=False, compare=False)
 
     @classmethod
-    def of(cls, bundle: bytes, origin: bytes, reading: Reading) -> "Assets":
-        return cls((bundle, origin, reading.to_bytes()))
+    def of(cls, bundle: bytes, origin: bytes, preprocessing: PreprocessingSpec) -> "Assets":
+        return cls((bundle, origin, preprocessing.to_bytes()))
 
-    def with_reading(self, reading: Reading) -> "Assets":
-        return Assets.of(self.blobs[0], self.blobs[1], reading)
+    def with_preprocessing(self, preprocessing: PreprocessingSpec) -> "Assets":
+        return Assets.of(self.blobs[0], self.blobs[1], preprocessing)
 
     @cached_property
     def digests(self) -> tuple[bytes, ...]:
@@ -78,12 +78,12 @@ class Assets:
         return self._local.trainer
 
     @cached_property
-    def space(self) -> Space:
+    def basis(self) -> ModelBasis:
         layout = layout_of(self.bundle)
-        return Space(layout, decode_origin(self.blobs[1], layout))
+        return ModelBasis(layout, decode_origin(self.blobs[1], layout))
 
-    def setting(self, pace: Callable[[], Pace]) -> Setting:
-        return Setting(self.space, self._nonnegative, pace)
+    def setting(self, pace: Callable[[], RoundInfo]) -> RoundContext:
+        return RoundContext(self.basis, self._nonnegative, pace)
 
     @cached_property
     def _nonnegative(self) -> np.ndarray:
@@ -91,7 +91,7 @@ class Assets:
         return np.flatnonzero(np.repeat([one.nonnegative for one in tensors], [one.size for one in tensors]))
 
     @cached_property
-    def reading(self) -> Reading:
+    def preprocessing(self) -> PreprocessingSpec:
         try:
             return unpack(_READING, zlib.decompressobj().decompress(self.blobs[2], MAX_READING_BYTES))
         except zlib.error:

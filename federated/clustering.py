@@ -8,7 +8,7 @@ import numpy as np
 
 from ..foundation import digest
 from ..models.bundle import Bundle
-from ..quantization import Float32Uplink, Layout, Pace, length
+from ..quantization import Float32Codec, Layout, RoundInfo, l2_norm
 from .aggregation import Aggregate, State
 from .contribution import Contribution
 from .upload import Upload
@@ -29,7 +29,7 @@ class DataSketch(ClientWork, frozen=True, tag="sketch"):
         return SKETCH_SIZE
 
     def could_give(self, sums: np.ndarray, bundle: Bundle, devices: int = 1) -> bool:
-        return length(sums) < 1.001 * devices
+        return l2_norm(sums) < 1.001 * devices
 
     def run(self, client: Client) -> LocalResult:
         batches = itertools.islice(client.batches(epochs=SKETCH_STEPS), SKETCH_STEPS)
@@ -37,7 +37,7 @@ class DataSketch(ClientWork, frozen=True, tag="sketch"):
         update = (fit.weights - client.weights)[: client.trainer.bundle.trainable_size]
         draws = np.frombuffer(hashlib.shake_128(b"sketch").digest(2 * len(update)), "<u2")
         sketch = np.bincount(draws % SKETCH_SIZE, np.where(draws >> 15, update, -update), SKETCH_SIZE)
-        return LocalResult(len(client.train), sketch / (length(sketch) or 1))
+        return LocalResult(len(client.train), sketch / (l2_norm(sketch) or 1))
 
 
 class HardwareClass(ClientWork, frozen=True, tag="hardware"):
@@ -56,8 +56,8 @@ class HardwareClass(ClientWork, frozen=True, tag="hardware"):
 class ByDevice:
     """An aggregator that hides nothing: its measurements are each device's own sums."""
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
-        return Upload(Float32Uplink())
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
+        return Upload(Float32Codec())
 
     def zero(self, state: State, layout: Layout) -> "_Listing":
         return _Listing()

@@ -9,7 +9,16 @@ import numpy as np
 
 from ..foundation import FedlingError
 from ..models.optimizers import Adam, ServerOptimizer, Sgd
-from ..quantization import PRESETS, Compression, Downlink, Model, Pace, Progress, Space, length
+from ..quantization import (
+    PRESETS,
+    Compression,
+    Model,
+    ModelBasis,
+    ModelPublisher,
+    RoundInfo,
+    ServerStep,
+    l2_norm,
+)
 from .aggregation import Aggregate, Aggregator, Compressed, State, WeightedMean
 from .aggregators.clipping import Clipped
 from .operators import AtClients, federated_aggregate, federated_broadcast, federated_map, federated_value
@@ -30,19 +39,19 @@ class LearningState(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Setting:
+class RoundContext:
     """What a process needs to know of the model and the run."""
 
-    space: Space
+    basis: ModelBasis
     nonnegative: np.ndarray  # the entries that are variances
-    pace: Callable[[], Pace]
+    pace: Callable[[], RoundInfo]
 
 
 Output = tuple[LearningState, dict[str, Any]]  # and measurements
-Algorithm = Callable[["LearningProcess", LearningState, Setting], Awaitable[Output]]
+Algorithm = Callable[["LearningProcess", LearningState, RoundContext], Awaitable[Output]]
 
 
-async def one_round(process: "LearningProcess", state: LearningState, setting: Setting) -> Output:
+async def one_round(process: "LearningProcess", state: LearningState, setting: RoundContext) -> Output:
     """Distribute, work, aggregate, finalize."""
     pace = setting.pace()
     work = process.client_work.scheduled(process.client_schedule.factor(pace.round, pace.rounds))
@@ -55,7 +64,7 @@ async def one_round(process: "LearningProcess", state: LearningState, setting: S
 class LearningProcess:
     """An iterative process: `initialize` gives a state, and each `next` a new one with measurements."""
 
-    distributor: Downlink
+    distributor: ModelPublisher
     client_work: ClientWork
     aggregator: Aggregator
     finalizer: ServerOptimizer
@@ -64,29 +73,29 @@ class LearningProcess:
     server_schedule: Schedule = Schedule()  # noqa: RUF009
     weight_decay: float = 0.0  # decoupled, as in AdamW (Loshchilov and Hutter 2019)
 
-    def initialize(self, weights: np.ndarray, setting: Setting) -> LearningState:
-        memory, model = self.distributor.first(weights, setting.space)
+    def initialize(self, weights: np.ndarray, setting: RoundContext) -> LearningState:
+        memory, model = self.distributor.first(weights, setting.basis)
         return LearningState(weights, model, memory, {}, {})
 
-    async def next(self, state: LearningState, setting: Setting) -> Output:
+    async def next(self, state: LearningState, setting: RoundContext) -> Output:
         """LearningState@SERVER -> (LearningState, measurements)@SERVER"""
         output = await self.algorithm(self, state, setting)
         if not (isinstance(output, tuple) and list(map(type, output)) == [LearningState, dict]):
             raise FedlingError("An algorithm must return its next state and a dict of measurements.")
         return output
 
-    def distribute(self, state: LearningState, setting: Setting) -> AtClients:
+    def distribute(self, state: LearningState, setting: RoundContext) -> AtClients:
         """LearningState@SERVER -> Model@CLIENTS"""
-        sent = self.distributor.for_training(state.model, setting.pace(), setting.space)
+        sent = self.distributor.for_training(state.model, setting.pace(), setting.basis)
         return federated_broadcast(federated_value(sent))
 
-    def finalize(self, state: LearningState, aggregate: Aggregate, setting: Setting) -> Output:
+    def finalize(self, state: LearningState, aggregate: Aggregate, setting: RoundContext) -> Output:
         """Step the weights by the aggregate's update, and publish them."""
         if aggregate.update is None:
             raise FedlingError("Only work that makes an update can be finalized.")
         pace = setting.pace()
         # Running statistics are averaged as they are: an optimizer's momentum has no meaning for them.
-        update, state_update = np.split(aggregate.update.astype(np.float32), [setting.space.layout.size])
+        update, state_update = np.split(aggregate.update.astype(np.float32), [setting.basis.layout.size])
         with np.errstate(over="ignore", invalid="ignore"):
             finalizer, change = self.finalizer.step(state.finalizer, update)
             if self.weight_decay:
@@ -100,11 +109,11 @@ class LearningProcess:
             )
         weights[setting.nonnegative] = np.maximum(weights[setting.nonnegative], 0)
 
-        progress = Progress(weights, change, update, pace)
-        memory, model = self.distributor.publish(state.distributor, state.model, progress, setting.space)
+        progress = ServerStep(weights, change, update, pace)
+        memory, model = self.distributor.publish(state.distributor, state.model, progress, setting.basis)
         loss_sum, rows, *more = aggregate.sums.tolist()
         measurements = {"train_loss": loss_sum / max(rows, 1), **aggregate.measurements}
-        if getattr(self.client_work, "proximal", None) and more and (common := length(update)):
+        if getattr(self.client_work, "proximal", None) and more and (common := l2_norm(update)):
             # Li et al.'s B, with updates for gradients: 1 where devices agree, and more the less they do.
             measurements["dissimilarity"] = max(more[0] / aggregate.examples, 0) ** 0.5 / common
         return LearningState(weights, model, memory, aggregate.state, finalizer, state.own), measurements

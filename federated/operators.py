@@ -1,7 +1,7 @@
 """Placed values and the operators between them, after TensorFlow Federated.
 
 A computation is an `async def` that runs on the server. A value at the clients is a plan, not data;
-awaiting its aggregate hands a `Collect` to whoever drives the computation, which runs one exchange and
+awaiting its aggregate hands a `AggregateRequest` to its driver, which runs one exchange and
 resumes it. No event loop is involved.
 """
 
@@ -15,7 +15,7 @@ from ..foundation import FedlingError
 from ..quantization import Model
 from .aggregation import Aggregate, Aggregator, State, WeightedMean
 from .order import AnyWork, Order
-from .private.spec import Guard
+from .private.spec import PrivacySpec
 from .upload import Upload
 from .work import ClientWork
 
@@ -52,7 +52,7 @@ class AtClients:
 
 
 @dataclass(frozen=True)
-class Collect:
+class AggregateRequest:
     """A request for one exchange. Its answer is the `Aggregate`."""
 
     model: Model
@@ -61,11 +61,11 @@ class Collect:
     state: State
     given: tuple[np.ndarray, ...] = ()
 
-    def order(self, seed: int, upload: Upload | None, guard: Guard | None = None) -> Order:
+    def order(self, seed: int, upload: Upload | None, privacy: PrivacySpec | None = None) -> Order:
         given, grid = tuple(values.astype("<f4").tobytes() for values in self.given), self.model.grid
-        return Order(cast(AnyWork, self.work), upload, seed, grid.sub_model if grid else None, given, guard)
+        return Order(cast(AnyWork, self.work), upload, seed, grid.sub_model if grid else None, given, privacy)
 
-    def __await__(self) -> Generator["Collect", Aggregate, Aggregate]:
+    def __await__(self) -> Generator["AggregateRequest", Aggregate, Aggregate]:
         return (yield self)
 
 
@@ -137,7 +137,9 @@ async def federated_aggregate(
     _expect(results, CLIENTS, "An aggregation")
     if results.work is None or results.model is None:
         raise PlacementError("There is nothing to aggregate yet. Map client work over the broadcast model.")
-    return AtServer(await Collect(results.model, results.work, aggregator, state or {}, results.given))
+    return AtServer(
+        await AggregateRequest(results.model, results.work, aggregator, state or {}, results.given)
+    )
 
 
 async def federated_sum(results: AtClients) -> AtServer[np.ndarray]:

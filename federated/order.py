@@ -9,21 +9,29 @@ from msgspec import Meta
 
 from ..foundation import Refusal, unpack
 from ..models.bundle import Bundle
-from ..quantization import Delta, Layout, SubModel, Trained, cut, floats
+from ..quantization import Delta, Layout, RawUpdate, SubModel, cut, floats
 from .clustering import DataSketch, HardwareClass
 from .contribution import Contribution
 from .own_work import OwnWork
 from .private.dp_mean import Scores
-from .private.spec import Guard, Step
+from .private.spec import PrivacySpec, ProtocolStep
 from .upload import Upload
-from .work import Evaluate, FeatureMoments, FullGradient, Keep, LocalResult, LocalSgd, Score
+from .work import Evaluate, FeatureMoments, FullGradient, LocalResult, LocalSgd, Score, StoreModel
 
 MAX_EXAMPLES = 2**40
 
 
 AnyWork = (
-    LocalSgd | FullGradient | Evaluate | Score | FeatureMoments | Keep | DataSketch | HardwareClass | OwnWork
-) | (Scores | Step)
+    LocalSgd
+    | FullGradient
+    | Evaluate
+    | Score
+    | FeatureMoments
+    | StoreModel
+    | DataSketch
+    | HardwareClass
+    | OwnWork
+) | (Scores | ProtocolStep)
 
 
 class _Result(msgspec.Struct, array_like=True):
@@ -42,11 +50,11 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     seed: Annotated[int, Meta(ge=0)]
     sub_model: SubModel | None = None  # an update is to this part alone
     given: tuple[bytes, ...] = ()  # float32 vectors that were broadcast beside the model
-    guard: Guard | None = None
+    privacy: PrivacySpec | None = None
 
     @property
     def is_training(self) -> bool:
-        return self.work.makes_update and not isinstance(self.work, Step)
+        return self.work.makes_update and not isinstance(self.work, ProtocolStep)
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -54,18 +62,18 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     @staticmethod
     def from_bytes(coded: bytes) -> "Order":
         order = unpack(_ORDER, coded)
-        if (order.upload is None) != bool(order.guard or isinstance(order.work, Step)):
+        if (order.upload is None) != bool(order.privacy or isinstance(order.work, ProtocolStep)):
             raise Refusal("its order must have either an upload or a guard")
-        if order.guard and order.guard.scheme.projection and not order.work.makes_update:
+        if order.privacy and order.privacy.scheme.projection and not order.work.makes_update:
             raise Refusal("its order rotates an update that its work does not make")
         return order
 
     def max_result_bytes(self, bundle: Bundle) -> int:
-        if isinstance(self.work, Step):
+        if isinstance(self.work, ProtocolStep):
             return self.work.most_bytes + 4096
-        if self.guard:
-            lanes_bytes = self.guard.scheme.shape(self.work, bundle).packed_bytes
-            return 16 * lanes_bytes + 2**20 if self.guard.cover == "encrypted" else lanes_bytes + 4096
+        if self.privacy:
+            lanes_bytes = self.privacy.scheme.shape(self.work, bundle).packed_bytes
+            return 16 * lanes_bytes + 2**20 if self.privacy.protocol == "encrypted" else lanes_bytes + 4096
         return 8 * self.work.sums_size(bundle) + (8 * bundle.size if self.work.makes_update else 0) + 4096
 
     def least_result_bytes(self, bundle: Bundle) -> int:
@@ -89,14 +97,14 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         update, state_update = np.split(result.update, [layout.size])
         state = state_update.astype("<f4").tobytes()
         room = max_bytes - len(msgspec.msgpack.encode(_Result(result.examples, sums, b"", state))) - 3
-        trained = Trained(self.upload.clipped(update, result.examples), result.gradient)
+        trained = RawUpdate(self.upload.clipped(update, result.examples), result.gradient)
         if self.sub_model is None:
             coded, remainder = self.upload.encode(trained, carried, layout, rng, room)
         else:
             part = cut(self.sub_model, layout)
             whole = np.zeros_like(update) if carried is None else carried.copy()
             gradient = result.gradient
-            trained = Trained(part.taken(trained.update), gradient and (lambda: gradient()[part.indices]))
+            trained = RawUpdate(part.taken(trained.update), gradient and (lambda: gradient()[part.indices]))
             coded, remainder = self.upload.encode(trained, whole[part.indices], part.layout, rng, room)
             remainder = None if remainder is None else part.placed(remainder, whole)
         return msgspec.msgpack.encode(_Result(result.examples, sums, coded, state)), remainder

@@ -13,7 +13,7 @@ from ..models.bundle import Bundle
 from .work import Client, LocalResult
 
 
-class Personal(msgspec.Struct, frozen=True, array_like=True):
+class Personalization(msgspec.Struct, frozen=True, array_like=True):
     tensors: tuple[int, ...]  # that stay on the device
     epochs: Annotated[int, Meta(ge=0, le=10_000)]  # of fine-tuning
     learning_rate: float

@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ..quantization import AnyUplink, Layout, Trained, length, steps
+from ..quantization import AnyUpdateCodec, Layout, RawUpdate, l2_norm, steps
 
 _Code = Annotated[int, Meta(ge=-steps.LIMIT, le=steps.LIMIT)]
 
 
 class Upload(msgspec.Struct, frozen=True, array_like=True):
-    codec: AnyUplink
+    codec: AnyUpdateCodec
     caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
 
     def clipped(self, update: np.ndarray, examples: int) -> np.ndarray:
@@ -21,12 +21,12 @@ class Upload(msgspec.Struct, frozen=True, array_like=True):
         if self.caps is None:
             return update
         max_weight, max_pull = steps.sizes_of(np.array(self.caps)).tolist()
-        pull = min(examples, max_weight) * length(update)
+        pull = min(examples, max_weight) * l2_norm(update)
         return update * np.float32(max_pull / pull) if pull > max_pull else update
 
     def encode(
         self,
-        trained: Trained,
+        trained: RawUpdate,
         carried: np.ndarray | None,
         layout: Layout,
         rng: np.random.Generator,
@@ -38,7 +38,7 @@ class Upload(msgspec.Struct, frozen=True, array_like=True):
         if (
             codec.carries_error
             and carried is not None
-            and length(carried) <= codec.max_carried_ratio * length(trained.update)
+            and l2_norm(carried) <= codec.max_carried_ratio * l2_norm(trained.update)
         ):
             trained = replace(trained, update=trained.update + carried)
         while True:

@@ -13,7 +13,7 @@ from ..models.bundle import Bundle
 from ..models.data import are_moments, feature_moments, moments_size
 from ..models.examples import Examples
 from ..models.trainer import Trainer
-from ..quantization import Layout, length
+from ..quantization import Layout, l2_norm
 from . import spread
 
 
@@ -115,7 +115,7 @@ class LocalSgd(ClientWork, frozen=True, tag="sgd"):
 
         update, sums = fit.weights - client.weights, [fit.loss_sum, fit.rows]
         if self.proximal:
-            sums.append(len(client.train) * length(update[: client.trainer.bundle.trainable_size]) ** 2)
+            sums.append(len(client.train) * l2_norm(update[: client.trainer.bundle.trainable_size]) ** 2)
         return LocalResult(len(client.train), np.array(sums), update, gradient)
 
 
@@ -183,7 +183,7 @@ class FeatureMoments(ClientWork, frozen=True, tag="moments"):
         return LocalResult(len(client.train), feature_moments(client.train, client.trainer.bundle.signature))
 
 
-class Keep(ClientWork, frozen=True, tag="keep"):
+class StoreModel(ClientWork, frozen=True, tag="keep"):
     """Nothing but to hold the model for the device's application. It needs no data."""
 
     def sums_size(self, bundle: Bundle) -> int:

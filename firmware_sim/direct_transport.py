@@ -15,9 +15,9 @@ from ..coordinator import Training
 from ..coordinator.client_registry import draw_from_sorted
 from ..coordinator.quorum import MAX_REFUSED_ATTEMPTS, lacking, share_of, shortfall
 from ..coordinator.training import PILOT_DEVICES
-from ..coordinator.transport import Audience, Call, Outcome, Spent
-from ..edge_client.client_update import Declined, Piece, Worked, do
-from ..edge_client.error_feedback import CarriedError
+from ..coordinator.transport import Audience, ExchangeResult, Request, RunCost
+from ..edge_client.client_update import ClientTask, Declined, EncodedResult, client_update
+from ..edge_client.error_feedback import ErrorFeedback
 from ..edge_client.hardware import hardware_class
 from ..federated import Accumulator, Order
 from ..foundation import FedlingError, Refusal
@@ -25,47 +25,47 @@ from ..ledger.entries import Receipt
 from ..models.data import Source
 from ..protocol import Traffic
 from ..quantization import PatchHistory
-from .executor import Crew
+from .executor import Executor
 
 AT_ONCE = 16  # devices, so that memory stays flat in the cohort's size
 
 
-class DirectFleet:
-    def __init__(self, training: Training, sources: Mapping[str, Source], crew: Crew) -> None:
-        self._training, self._sources, self._crew = training, sources, crew
-        self._names, self._history = sorted(sources), PatchHistory(training.assets.space)
+class DirectTransport:
+    def __init__(self, training: Training, sources: Mapping[str, Source], executor: Executor) -> None:
+        self._training, self._sources, self._executor = training, sources, executor
+        self._names, self._history = sorted(sources), PatchHistory(training.assets.basis)
         self._held: dict[str, tuple[tuple[bytes, ...], bytes]] = {}  # the digests of assets and model
-        self._carried: dict[str, CarriedError] = {}
+        self._carried: dict[str, ErrorFeedback] = {}
         self._own: dict[str, np.ndarray] = {}
         self._receipts: dict[str, Receipt] = {}  # of the last cohort
         start = training.checkpoint
         self._bytes, self._first_bytes = Traffic(start.bytes.up, start.bytes.down), start.first_download_bytes
         self._began_s = time.monotonic() - start.elapsed_s
 
-    def run(self) -> Spent:
+    def run(self) -> RunCost:
         outcome = None
         while call := self._training.advance(outcome):
-            outcome = Outcome(self._spent()) if call.whom.audience.is_delivery else self._answer(call)
+            outcome = ExchangeResult(self._spent()) if call.whom.audience.is_delivery else self._answer(call)
         return self._spent()
 
-    def _spent(self) -> Spent:
-        return Spent(
+    def _spent(self) -> RunCost:
+        return RunCost(
             Traffic(self._bytes.up, self._bytes.down), self._first_bytes, time.monotonic() - self._began_s
         )
 
-    def _answer(self, call: Call) -> Outcome:
+    def _answer(self, call: Request) -> ExchangeResult:
         settings, whom = self._training.settings, call.whom
         names = list(filter(whom.among, self._names)) if whom.among else self._names
         names = [name for name in names if name not in call.dropped] if call.dropped else names
         if len(names) < whom.least:
             raise FedlingError(lacking(whom.least, len(names)))
         if call.is_census:
-            return Outcome(self._spent(), online=frozenset(names))
+            return ExchangeResult(self._spent(), online=frozenset(names))
         self._history.advance(call.collect.model, {model for _, model in self._held.values()})
         cohort, refused = [], {}
         for attempt in range(MAX_REFUSED_ATTEMPTS):
             if not (cohort := draw_from_sorted(names, whom.size, settings.seed, call.round, attempt)):
-                return Outcome(self._spent())
+                return ExchangeResult(self._spent())
             order, accumulator = self._training.open(call, len(cohort) / len(names))
             if self._training.needs_pilot(accumulator, len(cohort)):
                 pilot = draw_from_sorted(cohort, PILOT_DEVICES, settings.seed, attempt)
@@ -77,7 +77,7 @@ class DirectFleet:
             refused = self._ask(call, cohort, order, accumulator)
             accepted = {name: call.round for name in cohort if name not in refused}
             if whom.audience is not Audience.DRAW or len(accepted) >= share_of(settings.quorum, len(cohort)):
-                return Outcome(
+                return ExchangeResult(
                     self._spent(),
                     accumulator if accepted else None,
                     len(cohort),
@@ -89,28 +89,34 @@ class DirectFleet:
             f"{shortfall(call.round, settings.quorum, len(cohort), refused)} Finished rounds are kept."
         )
 
-    def _ask(self, call: Call, cohort: list[str], order: Order, accumulator: Accumulator) -> dict[str, str]:
+    def _ask(
+        self, call: Request, cohort: list[str], order: Order, accumulator: Accumulator
+    ) -> dict[str, str]:
         """Returns the refusals."""
         assets, run, refused = call.assets, self._training.checkpoint.run, {}
         self._receipts = {}
 
-        def work(name: str) -> tuple[Worked, Receipt] | Declined:
-            examples = self._sources[name].read(assets.reading.schema, assets.bundle.signature)
+        def work(name: str) -> tuple[EncodedResult, Receipt] | Declined:
+            examples = self._sources[name].read(assets.preprocessing.schema, assets.bundle.signature)
             carried = (
                 self._carried[name].settle(run, call.accepted_rounds.get(name, 0))
                 if name in self._carried
                 else None
             )
             weights, own = call.collect.model.weights, self._own.get(name)
-            piece = Piece(name, call.round, order, weights, examples, carried, own, hardware_class(), np.inf)
-            if isinstance(worked := (self._crew.elsewhere or do)(piece, assets), Declined):
+            client_task = ClientTask(
+                name, call.round, order, weights, examples, carried, own, hardware_class(), np.inf
+            )
+            if isinstance(
+                worked := (self._executor.update_fn or client_update)(client_task, assets), Declined
+            ):
                 return worked
             return worked, Receipt.unsigned(name, worked.coded, worked.examples)  # hashed on all cores
 
         for start in range(0, len(cohort), AT_ONCE):
             names = cohort[start : start + AT_ONCE]
             for name, answer in zip(
-                names, self._crew.run([functools.partial(work, name) for name in names]), strict=True
+                names, self._executor.run([functools.partial(work, name) for name in names]), strict=True
             ):
                 self._count_download(name, call)
                 try:
@@ -120,23 +126,23 @@ class DirectFleet:
                     self._bytes.up += len(worked.coded)
                     self._remember(name, call.round, worked)
                     accumulator.accumulate(
-                        name, order.decode_result(worked.coded, assets.bundle, assets.space.layout)
+                        name, order.decode_result(worked.coded, assets.bundle, assets.basis.layout)
                     )
                     self._receipts[name] = receipt
                 except Refusal as refusal:
                     refused[name] = str(refusal)
         return refused
 
-    def _count_download(self, name: str, call: Call) -> None:
+    def _count_download(self, name: str, call: Request) -> None:
         assets, model = self._held.get(name, ((), b""))
         count = len(self._history.patch_from(model).content) + sum(map(len, call.assets.missing_from(assets)))
         self._bytes.down += count
         self._first_bytes += 0 if model else count
         self._held[name] = call.assets.digests, call.collect.model.digest
 
-    def _remember(self, name: str, round: int, worked: Worked) -> None:
+    def _remember(self, name: str, round: int, worked: EncodedResult) -> None:
         if worked.remainder is not None:
-            self._carried.setdefault(name, CarriedError()).propose(
+            self._carried.setdefault(name, ErrorFeedback()).propose(
                 self._training.checkpoint.run, round, worked.remainder
             )
         if worked.own is not None:

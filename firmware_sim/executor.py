@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..edge_client.client_update import Declined, Piece, Worked, do
+from ..edge_client.client_update import ClientTask, Declined, EncodedResult, client_update
 from ..federated.assets import Assets
 from ..foundation import FedlingError
 from ..foundation.user_code import run_user_file
 
 T = TypeVar("T")
 
-Elsewhere = Callable[[Piece, Assets], Worked | Declined]
+ClientUpdateFn = Callable[[ClientTask, Assets], EncodedResult | Declined]
 CONNECTING_S = 10
 
 
 @dataclass(frozen=True)
-class Crew:
+class Executor:
     """No result depends on it, since each piece of work has its own random numbers and sums ignore order."""
 
     threads: ThreadPoolExecutor | None = None
-    elsewhere: Elsewhere | None = None
+    update_fn: ClientUpdateFn | None = None
 
     def run(self, jobs: Sequence[Callable[[], T]]) -> Iterator[T]:
         """The results, in the jobs' order. The interpreter and numpy let go of Python's lock."""
@@ -35,20 +35,20 @@ class Crew:
 
 
 @contextlib.contextmanager
-def crew(
+def open_executor(
     scheduler: str | None = None, own_files: Sequence[str] = (), cores: int | None = None
-) -> Iterator[Crew]:
+) -> Iterator[Executor]:
     with contextlib.ExitStack() as stack:
-        elsewhere, cores = None, cores or len(os.sched_getaffinity(0))
+        update_fn, cores = None, cores or len(os.sched_getaffinity(0))
         if scheduler:
             client = stack.enter_context(dask_client(scheduler))
             cores = 2 * sum(client.nthreads().values())  # threads that mostly wait
 
-            elsewhere = functools.partial(_submit, client, tuple(own_files))
+            update_fn = functools.partial(_submit, client, tuple(own_files))
 
         threads = ThreadPoolExecutor(cores, "fedling-crew") if cores > 1 else None
         stack.callback(lambda: threads and threads.shutdown(cancel_futures=True))
-        yield Crew(threads, elsewhere)
+        yield Executor(threads, update_fn)
 
 
 @contextlib.contextmanager
@@ -67,13 +67,19 @@ def dask_client(scheduler: str) -> Iterator[Any]:
         yield client
 
 
-def _submit(client: Any, own_files: tuple[str, ...], piece: Piece, assets: Assets) -> Worked | Declined:
+def _submit(
+    client: Any, own_files: tuple[str, ...], client_task: ClientTask, assets: Assets
+) -> EncodedResult | Declined:
     # Wrapped, since Dask would take a dataclass apart in search of its own collections.
-    return client.submit(functools.partial(_do_there, piece, assets.blobs, own_files), pure=False).result()
+    return client.submit(
+        functools.partial(_do_there, client_task, assets.blobs, own_files), pure=False
+    ).result()
 
 
-def _do_there(piece: Piece, blobs: tuple[bytes, ...], own_files: tuple[str, ...]) -> Worked | Declined:
-    return do(piece, _opened(blobs, own_files))
+def _do_there(
+    client_task: ClientTask, blobs: tuple[bytes, ...], own_files: tuple[str, ...]
+) -> EncodedResult | Declined:
+    return client_update(client_task, _opened(blobs, own_files))
 
 
 @functools.lru_cache(maxsize=2)

@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 
 from ..coordinator import OnRound
-from ..edge_client.client_update import do
-from ..edge_client.gossip import Learner, Peer, Plan, replica_store
+from ..edge_client.client_update import client_update
+from ..edge_client.gossip import GossipPlan, Learner, Peer, replica_store
 from ..edge_client.gossip.agent import live, rows
 from ..edge_client.gossip.endpoint import PURPOSES
-from ..edge_client.gossip.peer import Step
+from ..edge_client.gossip.peer import PeerRound
 from ..experiment import RoundRecord, RunFolder, Summary, Task, finish_run, prepare
-from ..experiment.live import beacon
+from ..experiment.live import writing_status
 from ..experiment.task.settings.gossip import MAX_PEERS
 from ..federated.spread import is_share, main_metric
 from ..foundation import FedlingError, PathLike, locked
@@ -26,8 +26,8 @@ from ..ledger.entries import CHAIN_NAME_BYTES
 from ..models.data import Source, device_sources
 from ..protocol import Broker, Identity, Keys, MqttDriver, Traffic
 from .attacks.adversary import Adversary
-from .executor import Crew, crew
-from .gossip_snapshot import SNAPSHOT, Snapshot, StoredPeer, Tally
+from .executor import Executor, open_executor
+from .gossip_snapshot import SNAPSHOT, RoundReports, Snapshot, StoredPeer
 from .simulation import IN_MEMORY, check_data
 from .virtual_network import VirtualNetwork
 
@@ -53,45 +53,45 @@ def simulate_gossip(
     if broker and (settings.brokers > 1 or settings.lost_peers or settings.late_peers):
         raise FedlingError("[gossip] brokers, lost_peers and late_peers are for a simulation in memory.")
     address, folder = Broker.on_loopback(broker) if broker else IN_MEMORY, RunFolder(Path(out))
-    plan = Plan(prepare(task), len(sources))
+    plan = GossipPlan(prepare(task), len(sources))
     fingerprint = plan.fingerprint | check_data(plan.prepared, sources)
-    with crew(scheduler, task.own_files, cores) as workers, locked(folder.path, "coordinator"):
-        mesh = Mesh(plan, sources, folder, fingerprint, on_round, workers, address)
-        with beacon(folder.path, lambda: live(plan, mesh.reporter), lambda: rows(mesh.reporter)):
-            if mesh.checkpoint.round < plan.rounds or not mesh.is_scored:
+    with open_executor(scheduler, task.own_files, cores) as executor, locked(folder.path, "coordinator"):
+        gossip = GossipSimulation(plan, sources, folder, fingerprint, on_round, executor, address)
+        with writing_status(folder.path, lambda: live(plan, gossip.reporter), lambda: rows(gossip.reporter)):
+            if gossip.checkpoint.round < plan.rounds or not gossip.is_scored:
                 if broker:
-                    mesh.run_through(address)
+                    gossip.run_through(address)
                 else:
-                    mesh.run_in_memory(VirtualNetwork(run_jobs=workers.run))
-                mesh.close()
-            return finish_run(folder, plan.prepared, mesh.checkpoint)
+                    gossip.run_in_memory(VirtualNetwork(run_jobs=executor.run))
+                gossip.close()
+            return finish_run(folder, plan.prepared, gossip.checkpoint)
 
 
-class Mesh:
+class GossipSimulation:
     def __init__(
         self,
-        plan: Plan,
+        plan: GossipPlan,
         sources: Mapping[str, Source],
         folder: RunFolder,
         fingerprint: dict[str, str],
         on_round: OnRound | None = None,
-        workers: Crew = Crew(),  # noqa: B008 (frozen)
+        executor: Executor = Executor(),  # noqa: B008 (frozen)
         broker: Broker = IN_MEMORY,
     ) -> None:
-        self._plan, self._folder, self._on_round, self._workers = plan, folder, on_round, workers
+        self._plan, self._folder, self._on_round, self._executor = plan, folder, on_round, executor
         stored, self._file = folder.resume(fingerprint), folder.path / "peers"
         if stored and not self._file.exists():
             raise FedlingError(f"{self._file} is missing, so this run cannot go on. Choose another folder.")
         self.checkpoint = replica_store.first_checkpoint(plan, fingerprint)
         if stored:
-            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.space))
+            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.basis))
         snapshot = SNAPSHOT.read(self._file) if stored else Snapshot()
-        self._tallies, self._totals = collections.defaultdict(Tally, snapshot.tallies), snapshot.totals
+        self._tallies, self._totals = collections.defaultdict(RoundReports, snapshot.tallies), snapshot.totals
         self._record = next(iter(folder.history()[-1:]), None)
         adversary = Adversary.of(plan.task, sources)
         self._honest = sorted(sources.keys() - (adversary.names if adversary else set()))
         self._lost, self._late = self._churn(sorted(sources))
-        work = adversary.among(workers.elsewhere) if adversary else workers.elsewhere or do
+        work = adversary.among(executor.update_fn) if adversary else executor.update_fn or client_update
         self.peers: dict[str, Peer] = {}
         for name in sorted(sources):
             learner, known = Learner(name, plan, sources[name], work), snapshot.peers.get(name)
@@ -99,11 +99,14 @@ class Mesh:
             start = known and known.start(plan)
             self.peers[name] = peer = Peer(identity, plan, learner, start, expected=2, on_step=self._note)
             if name == self._honest[0]:
-                self.reporter, self._books = peer, replica_store.Books(folder, identity.keys, plan.run)
+                self.reporter, self._replica_store = (
+                    peer,
+                    replica_store.ReplicaStore(folder, identity.keys, plan.run),
+                )
                 if stored:
-                    self._books.load(peer.replica)
+                    self._replica_store.load(peer.replica)
                 else:
-                    self._books.clear()
+                    self._replica_store.clear()
             if known:
                 peer.replica.take([(identity.keys.verifying_key[:CHAIN_NAME_BYTES], known.chain)], ())
         self._active: set[str] = set()  # whose rounds make the fleet's
@@ -171,7 +174,7 @@ class Mesh:
             functools.partial(replica_store.metrics_of, plan, peer.start.state, learners)
             for peer in peers[:: math.ceil(len(peers) / MAX_SCORED_PEERS)]
         ]
-        scores = [score for found in self._workers.run(scoring) if (score := found.get(metric)) is not None]
+        scores = [score for found in self._executor.run(scoring) if (score := found.get(metric)) is not None]
         measured = self._measurements() | {
             "ledger_entries": sum(len(chain.packed) for chain in self.reporter.replica.chains.values())
         }
@@ -196,7 +199,7 @@ class Mesh:
             )
         return {others[pick] for pick in order[:lost]}, {others[pick] for pick in order[lost : lost + late]}
 
-    def _note(self, peer: Peer, step: Step) -> None:
+    def _note(self, peer: Peer, step: PeerRound) -> None:
         learned, round = step.learned, step.entry.round
         if step.entry.opening or self._is_stopped:
             return
@@ -215,7 +218,11 @@ class Mesh:
             self._finish_round(self.checkpoint.round + 1)
 
     def _finish_round(self, round: int) -> None:
-        plan, tally, last = self._plan, self._tallies.pop(round, Tally()), self.reporter.replica.own.last
+        plan, tally, last = (
+            self._plan,
+            self._tallies.pop(round, RoundReports()),
+            self.reporter.replica.own.last,
+        )
         assert last
         self._record = record = RoundRecord(
             round=round,
@@ -252,7 +259,7 @@ class Mesh:
     def _traffic(self) -> dict[str, int]:
         """Since the run began, by purpose and direction."""
         totals = {
-            p: replica_store.total(peer.post.traffic[p] for peer in self.peers.values()) for p in PURPOSES
+            p: replica_store.total(peer.endpoint.traffic[p] for peer in self.peers.values()) for p in PURPOSES
         }
         return {
             f"{purpose} {side}": getattr(total, side) + self._totals.get(f"{purpose} {side}", 0)
@@ -280,6 +287,6 @@ class Mesh:
         # First, since the peers must never resume from before an entry that is on disk.
         snapshot = Snapshot(peers, dict(self._tallies), self._totals | self._traffic())
         SNAPSHOT.write(self._file, snapshot, private=True)
-        self._books.writer(self.reporter.replica)(None)
+        self._replica_store.writer(self.reporter.replica)(None)
         replica_store.commit(self._folder, self._plan, self.checkpoint)
         self._stored_s = time.monotonic()

@@ -2,14 +2,14 @@
 
 import msgspec
 
-from ..edge_client.gossip import Peer, Plan
-from ..edge_client.gossip.peer import Start
+from ..edge_client.gossip import GossipPlan, Peer
+from ..edge_client.gossip.peer import PeerState
 from ..federated import LearningState
 from ..foundation import StoredFormat
 from ..protocol import Keys
 
 
-class Tally(msgspec.Struct):
+class RoundReports(msgspec.Struct):
     """What the peers have said of one round."""
 
     names: list[str] = []
@@ -26,19 +26,19 @@ class StoredPeer(msgspec.Struct):
     chain: list[bytes]
 
     @classmethod
-    def of(cls, peer: Peer, plan: Plan) -> "StoredPeer":
+    def of(cls, peer: Peer, plan: GossipPlan) -> "StoredPeer":
         start = peer.start
-        state = msgspec.structs.replace(start.state, model=start.state.model.slimmed(plan.assets.space))
-        return cls(peer.post.identity.keys, state, start.round, start.parent, peer.replica.own.packed)
+        state = msgspec.structs.replace(start.state, model=start.state.model.slimmed(plan.assets.basis))
+        return cls(peer.endpoint.identity.keys, state, start.round, start.parent, peer.replica.own.packed)
 
-    def start(self, plan: Plan) -> Start:
-        state = msgspec.structs.replace(self.state, model=self.state.model.restored(plan.assets.space))
-        return Start(state, self.round, self.parent)
+    def start(self, plan: GossipPlan) -> PeerState:
+        state = msgspec.structs.replace(self.state, model=self.state.model.restored(plan.assets.basis))
+        return PeerState(state, self.round, self.parent)
 
 
 class Snapshot(msgspec.Struct):
     peers: dict[str, StoredPeer] = {}
-    tallies: dict[int, Tally] = {}
+    tallies: dict[int, RoundReports] = {}
     totals: dict[str, int] = {}
 
 

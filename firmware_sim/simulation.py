@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ..coordinator import Coordinator, OnRound, Training, lead, run_training
-from ..edge_client import Device, LocalWork, Shelf
+from ..edge_client import Device, LocalWork, ModelCache
 from ..experiment import Prepared, Summary, Task, TaskLike, load_task, prepare
 from ..foundation import FedlingError, PathLike, digest
 from ..models.data import Source, device_sources
@@ -16,8 +16,8 @@ from ..protocol.keys import verify
 from ..protocol.topics import check_name
 from .attacks.adversary import Adversary
 from .devices.modelled_device import ModelledDevice
-from .direct_transport import DirectFleet
-from .executor import Crew, Elsewhere, crew
+from .direct_transport import DirectTransport
+from .executor import ClientUpdateFn, Executor, open_executor
 from .virtual_network import VirtualNetwork
 
 IN_MEMORY = Broker("127.0.0.1", 1883)  # only its topics are used
@@ -52,9 +52,9 @@ def simulate(
     sources = device_sources(task.data, task.training.seed)
     if task.simulation.wire and len(sources) > MAX_WIRED_DEVICES:
         raise FedlingError(f"Over {MAX_WIRED_DEVICES:,} devices need wire = false under [simulation].")
-    with crew(scheduler, task.own_files, cores) as workers:
+    with open_executor(scheduler, task.own_files, cores) as executor:
         devices = (
-            virtual_devices(task, sources, IN_MEMORY, elsewhere=workers.elsewhere)
+            virtual_devices(task, sources, IN_MEMORY, update_fn=executor.update_fn)
             if task.simulation.wire
             else []
         )
@@ -63,25 +63,27 @@ def simulate(
         if not task.simulation.wire:
 
             def drive(training: Training) -> None:
-                training.commit(direct_fleet(training, sources, workers).run())
+                training.commit(direct_transport(training, sources, executor).run())
 
             return run_training(prepared, Path(out), drive, on_round, fingerprint)
         return lead(
             prepared,
             Path(out),
             IN_MEMORY,
-            lambda coordinator: run_in_memory(coordinator, devices, workers),
+            lambda coordinator: run_in_memory(coordinator, devices, executor),
             on_round,
             fleet_size=len(sources),
             data_fingerprint=fingerprint,
         )
 
 
-def direct_fleet(training: Training, sources: Mapping[str, Source], workers: Crew) -> DirectFleet:
+def direct_transport(
+    training: Training, sources: Mapping[str, Source], executor: Executor
+) -> DirectTransport:
     """With the task's attackers in it."""
     if adversary := Adversary.of(training.task, sources):
-        workers = dataclasses.replace(workers, elsewhere=adversary.among(workers.elsewhere))
-    return DirectFleet(training, sources, workers)
+        executor = dataclasses.replace(executor, update_fn=adversary.among(executor.update_fn))
+    return DirectTransport(training, sources, executor)
 
 
 def check_data(prepared: Prepared, sources: Mapping[str, Source]) -> dict[str, str]:
@@ -103,26 +105,31 @@ def virtual_devices(
     names: Collection[str] | None = None,
     *,
     once: bool = False,
-    elsewhere: Elsewhere | None = None,
+    update_fn: ClientUpdateFn | None = None,
 ) -> list[Node]:
     """All of the task's devices, or those with these `names`."""
     # A signature that one member of a cohort has found right is right for all. A wrong one is not remembered.
-    shelf = Shelf(functools.lru_cache(SHARED_SIGNATURES)(verify))
+    model_cache = ModelCache(functools.lru_cache(SHARED_SIGNATURES)(verify))
     devices, adversary = [], Adversary.of(task, sources)
     for index, (name, source) in enumerate(sources.items()):
         if names is None or name in names:
             identity = Identity(name, Keys.generate(), broker)
             master = adversary if adversary and name in adversary.names else None
             if task.simulation.is_modelled or (master and master.delay_s(name)):
-                devices.append(ModelledDevice(identity, source, shelf, task, index, once, master))
+                devices.append(ModelledDevice(identity, source, model_cache, task, index, once, master))
             else:
-                work = LocalWork(name, source, shelf=shelf, elsewhere=master.do if master else elsewhere)
+                work = LocalWork(
+                    name,
+                    source,
+                    model_cache=model_cache,
+                    update_fn=master.client_update if master else update_fn,
+                )
                 devices.append(Device(work, identity, once=once, rng=random.Random(name)))
     return devices
 
 
-def run_in_memory(coordinator: Coordinator, devices: list[Node], workers: Crew = Crew()) -> None:  # noqa: B008
-    network = VirtualNetwork(run_jobs=workers.run)
+def run_in_memory(coordinator: Coordinator, devices: list[Node], executor: Executor = Executor()) -> None:  # noqa: B008
+    network = VirtualNetwork(run_jobs=executor.run)
     for node in (coordinator, *devices):
         network.connect(node)
     while not coordinator.finished:

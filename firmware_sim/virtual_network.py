@@ -7,7 +7,18 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..protocol.node import Alarms, Connected, Disconnected, Done, Event, Job, Node, Publish, Received, Timer
+from ..protocol.node import (
+    Connected,
+    Disconnected,
+    Done,
+    Event,
+    Job,
+    Node,
+    Publish,
+    Received,
+    Timer,
+    TimerQueue,
+)
 from ..protocol.topics import any_sender
 
 # What becomes of a message on its way to one node: a delay in seconds for each copy that arrives.
@@ -16,7 +27,7 @@ RunJobs = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
 JOBS_AT_ONCE = 64
 
 
-class _Relay:
+class _VirtualBroker:
     """One broker."""
 
     def __init__(self) -> None:
@@ -31,11 +42,11 @@ class VirtualNetwork:
         self._run_jobs = run_jobs
         self.now_s = 0.0
         self._route = route
-        self._relays = defaultdict[int, _Relay](_Relay)
+        self._relays = defaultdict[int, _VirtualBroker](_VirtualBroker)
         self._events: deque[tuple[Node, Event | Job]] = deque()
         self._delayed: dict[int, tuple[Node, Event]] = {}
         self._numbers = itertools.count()
-        self._alarms = Alarms()
+        self._timers = TimerQueue()
 
     def connect(self, node: Node, broker: int = 0) -> None:
         relay = self._relays[broker]
@@ -62,12 +73,12 @@ class VirtualNetwork:
     def kill(self, node: Node) -> None:
         for broker in list(self._relays):
             self.disconnect(node, broker)
-        self._alarms.set(node, math.inf)
+        self._timers.set(node, math.inf)
         self._events = deque(item for item in self._events if item[0] is not node)
 
     def stop_broker(self, broker: int = 0) -> Callable[[], None]:
         """All are cut off, with no wills, and retained messages are lost. Returns what starts it again."""
-        nodes, self._relays[broker] = self._relays[broker].connected, _Relay()
+        nodes, self._relays[broker] = self._relays[broker].connected, _VirtualBroker()
         for node in nodes:
             self.tell(node, Disconnected(broker))
 
@@ -94,7 +105,7 @@ class VirtualNetwork:
             for delay_s, payload in self._route(sender, message, node):
                 number = next(self._numbers)
                 self._delayed[number] = (node, Received(topic, payload, False, broker))
-                self._alarms.set(number, self.now_s + delay_s)
+                self._timers.set(number, self.now_s + delay_s)
 
     def run(self, until: Callable[[], bool], until_s: float = math.inf) -> None:
         """Go on until the condition holds, the time comes, or nothing more can happen."""
@@ -105,11 +116,11 @@ class VirtualNetwork:
             if self._events:
                 self._dispatch(*self._events.popleft())
                 continue
-            if self._alarms.next_s >= until_s:
+            if self._timers.next_s >= until_s:
                 self.now_s = until_s if until_s < math.inf else self.now_s
                 return
-            self.now_s = max(self.now_s, self._alarms.next_s)
-            for key in self._alarms.pop_due(self.now_s):
+            self.now_s = max(self.now_s, self._timers.next_s)
+            for key in self._timers.pop_due(self.now_s):
                 self._events.append(self._delayed.pop(key) if isinstance(key, int) else (key, Timer()))
 
     def _run_leading_jobs(self, run_jobs: RunJobs) -> None:
@@ -133,4 +144,4 @@ class VirtualNetwork:
                 self._events.append((node, action))
             else:
                 self.publish(node, action)
-        self._alarms.set(node, math.inf if node.finished else node.wake_at_s)
+        self._timers.set(node, math.inf if node.finished else node.wake_at_s)

@@ -40,7 +40,7 @@ _HEADERS = {
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     query: Mapping[str, str]
     body: bytes
 
@@ -52,23 +52,23 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Response:
+class HttpResponse:
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
     status: HTTPStatus = HTTPStatus.OK
 
     @classmethod
-    def json(cls, value: object) -> "Response":
+    def json(cls, value: object) -> "HttpResponse":
         return cls(msgspec.json.encode(value), "application/json")
 
 
 # By method and path, as in "POST /erase". Each call has its own thread. A FedlingError becomes a 400.
-Route = Callable[[Request], Response]
+Route = Callable[[HttpRequest], HttpResponse]
 
 
 def file_route(path: Path) -> Route:
     content_type = f"{mimetypes.guess_type(path)[0]}; charset=utf-8"
-    return lambda _: Response(path.read_bytes(), content_type)
+    return lambda _: HttpResponse(path.read_bytes(), content_type)
 
 
 def is_loopback(host: str) -> bool:
@@ -140,12 +140,12 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             response = self._refusal() or self._answer()
         except FedlingError as error:
-            response = Response(str(error).encode(errors="replace"), status=HTTPStatus.BAD_REQUEST)
+            response = HttpResponse(str(error).encode(errors="replace"), status=HTTPStatus.BAD_REQUEST)
         except (ConnectionError, TimeoutError):
             raise
         except Exception:  # unanswered, the page would take its server for stopped
             log.exception("A request failed.")
-            response = Response(
+            response = HttpResponse(
                 b"That failed. The terminal says why.", status=HTTPStatus.INTERNAL_SERVER_ERROR
             )
         self.send_response_only(response.status)
@@ -160,7 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """Requests may hold a user's text, so none is logged."""
 
-    def _refusal(self) -> Response | None:
+    def _refusal(self) -> HttpResponse | None:
         host, length = self.headers.get("Host", ""), self.headers.get("Content-Length", "0")
         try:
             name = urlsplit(f"//{host}").hostname or ""
@@ -168,23 +168,23 @@ class _Handler(BaseHTTPRequestHandler):
             name = ""
         # Another site's name may resolve to loopback (DNS rebinding). Any port will do, for SSH tunnels.
         if self.server.on_loopback and not is_loopback(name):
-            return Response(b"Open this page as localhost or 127.0.0.1.", status=HTTPStatus.FORBIDDEN)
+            return HttpResponse(b"Open this page as localhost or 127.0.0.1.", status=HTTPStatus.FORBIDDEN)
         from_here = self.headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
         if not from_here or self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
-            return Response(b"Closed to other sites. Paste the address.", status=HTTPStatus.FORBIDDEN)
+            return HttpResponse(b"Closed to other sites. Paste the address.", status=HTTPStatus.FORBIDDEN)
         if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_BODY_BYTES):
             why = f"That is too long: the limit is {MAX_BODY_BYTES // 1024} KiB."
-            return Response(why.encode(), status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            return HttpResponse(why.encode(), status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         # No form can send this type, and another site's script needs a leave that it never gets.
         if self.command == "POST" and self.headers.get_content_type() != "application/json":
-            return Response(b"Send application/json.", status=HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+            return HttpResponse(b"Send application/json.", status=HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         return None
 
-    def _answer(self) -> Response:
+    def _answer(self) -> HttpResponse:
         path, _, query = self.path.partition("?")
         prefix = self.server.prefix
         route = self.server.routes.get(f"{self.command} {path[len(prefix) :]}")
         if not (hmac.compare_digest(path[: len(prefix)].encode(), prefix.encode()) and route):
-            return Response(b"There is no such page.", status=HTTPStatus.NOT_FOUND)
+            return HttpResponse(b"There is no such page.", status=HTTPStatus.NOT_FOUND)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        return route(Request(dict(parse_qsl(query)), body))
+        return route(HttpRequest(dict(parse_qsl(query)), body))

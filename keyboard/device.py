@@ -13,12 +13,12 @@ from ..edge_client.agent import TRAINING_NICENESS, with_lasting_keys
 from ..edge_client.application import LocalModel
 from ..edge_client.client_update import Declined
 from ..edge_client.device import Device
-from ..edge_client.error_feedback import CarriedError
-from ..edge_client.local_work import LocalWork, OutOfStep
-from ..edge_client.policy import Hindrance, watching
+from ..edge_client.error_feedback import ErrorFeedback
+from ..edge_client.local_work import LocalWork, StaleBase
+from ..edge_client.policy import EligibilityCheck, watching
 from ..edge_client.state_folder import StateFolder
-from ..federated import Keep, Order
-from ..federated.private.spec import Step
+from ..federated import Order, StoreModel
+from ..federated.private.spec import ProtocolStep
 from ..foundation import FedlingError
 from ..protocol import Identity, MqttDriver, Traffic
 from ..protocol.messages import Invite
@@ -30,87 +30,95 @@ log = logging.getLogger(__name__)
 SHOWN_TURNS = 6
 
 
-class Turn(msgspec.Struct):
+class RoundNote(msgspec.Struct):
     round: int
     did: str
     sent_bytes: int = 0  # from its beginning until the next turn's
 
 
-class Diary(msgspec.Struct):
+class ActivityLog(msgspec.Struct):
     connected: bool = False
     activity: str = ""
     trouble: str = ""  # why the device has stopped
     updates: int = 0
     bytes: Traffic = msgspec.field(default_factory=Traffic)  # whole MQTT packets
-    turns: tuple[Turn, ...] = ()  # the latest first
+    turns: tuple[RoundNote, ...] = ()  # the latest first
 
 
-class _NotedWork(LocalWork):
-    def __init__(self, name: str, text: TypedText, folder: StateFolder, diary: Diary) -> None:
+class _LoggedWork(LocalWork):
+    def __init__(self, name: str, text: TypedText, folder: StateFolder, activity_log: ActivityLog) -> None:
         super().__init__(name, text, folder)
-        self._diary = diary
+        self._activity_log = activity_log
 
     def answer(self, run: bytes, invite: Invite, *arguments: Any, **options: Any) -> Any:
-        diary, answer = self._diary, super().answer(run, invite, *arguments, **options)
-        if isinstance(answer, OutOfStep):
+        activity_log, answer = self._activity_log, super().answer(run, invite, *arguments, **options)
+        if isinstance(answer, StaleBase):
             return answer
         if isinstance(answer, Declined):
-            turn = Turn(invite.round, f"Declined, as {answer.reason}")
-        elif isinstance((order := Order.from_bytes(invite.order)).work, Step):
+            turn = RoundNote(invite.round, f"Declined, as {answer.reason}")
+        elif isinstance((order := Order.from_bytes(invite.order)).work, ProtocolStep):
             return answer  # the rest of a hidden sum belongs to the turn that began it
-        elif isinstance(order.work, Keep):
-            turn = Turn(invite.round - 1, "Received the model")  # it has the number of the round to come
+        elif isinstance(order.work, StoreModel):
+            turn = RoundNote(invite.round - 1, "Received the model")  # it has the number of the round to come
         else:
             did = "Trained on your text" if order.is_training else "Measured on your text"
-            cover = order.guard and order.guard.cover
-            turn = Turn(invite.round, f"{did}, {cover}" if cover in ("masked", "encrypted") else did)
-            diary.updates += order.is_training
-        diary.turns = (turn, *diary.turns)[:SHOWN_TURNS]
+            protocol = order.privacy and order.privacy.protocol
+            turn = RoundNote(
+                invite.round, f"{did}, {protocol}" if protocol in ("masked", "encrypted") else did
+            )
+            activity_log.updates += order.is_training
+        activity_log.turns = (turn, *activity_log.turns)[:SHOWN_TURNS]
         return answer
 
 
-class _NotedDevice(Device):
-    def __init__(self, work: LocalWork, identity: Identity, diary: Diary) -> None:
+class _LoggedDevice(Device):
+    def __init__(self, work: LocalWork, identity: Identity, activity_log: ActivityLog) -> None:
         super().__init__(work, identity)
-        self._diary = diary
+        self._activity_log = activity_log
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
-        diary, actions = self._diary, super().handle(event, now_s)
-        before = diary.bytes.up
+        activity_log, actions = self._activity_log, super().handle(event, now_s)
+        before = activity_log.bytes.up
         match event:
             case Connected():
-                diary.connected = True
-                diary.bytes.count_connection(self.address)
+                activity_log.connected = True
+                activity_log.bytes.count_connection(self.address)
             case Disconnected():
-                diary.connected = False
+                activity_log.connected = False
             case Received(topic, payload):
-                diary.bytes.count_down(topic, len(payload))
+                activity_log.bytes.count_down(topic, len(payload))
         for action in actions:
-            if isinstance(action, Publish) and diary.connected:
-                diary.bytes.count_up(action.topic, len(action.payload))
-        if diary.turns:
-            diary.turns[0].sent_bytes += diary.bytes.up - before
-        diary.activity = self.activity
+            if isinstance(action, Publish) and activity_log.connected:
+                activity_log.bytes.count_up(action.topic, len(action.payload))
+        if activity_log.turns:
+            activity_log.turns[0].sent_bytes += activity_log.bytes.up - before
+        activity_log.activity = self.activity
         return actions
 
 
 class KeyboardDevice:
     """It is in the fleet between `start` and `stop`. Use it from one thread at a time."""
 
-    def __init__(self, who: Identity, text: TypedText, state: Path, policy: Hindrance = lambda: None) -> None:
+    def __init__(
+        self, who: Identity, text: TypedText, state: Path, policy: EligibilityCheck = lambda: None
+    ) -> None:
         state.mkdir(parents=True, exist_ok=True)
-        self.who, self.diary, self.model = with_lasting_keys(who, state), Diary(), LocalModel(state)
+        self.who, self.activity_log, self.model = (
+            with_lasting_keys(who, state),
+            ActivityLog(),
+            LocalModel(state),
+        )
         self.willing = True  # its user's switch
         self._text, self._state, self._policy = text, state, policy
-        self._hindrance: str | None = None
+        self._pause_reason: str | None = None
         self._driver: MqttDriver | None = None
         self._running, self._heeding = ExitStack(), threading.Lock()
 
     def start(self) -> None:
-        work = _NotedWork(self.who.name, self._text, StateFolder(self._state), self.diary)
-        device = _NotedDevice(work, self.who, self.diary)
+        work = _LoggedWork(self.who.name, self._text, StateFolder(self._state), self.activity_log)
+        device = _LoggedDevice(work, self.who, self.activity_log)
         driver = MqttDriver(self.who.broker, [device], wait=True, job_niceness=TRAINING_NICENESS)
-        self._driver, self.diary.trouble = driver, ""
+        self._driver, self.activity_log.trouble = driver, ""
         self._running.enter_context(watching(self._policy, self._hindered))
         thread = threading.Thread(target=self._run, args=(driver,), name="fedling-device", daemon=True)
         thread.start()
@@ -131,7 +139,7 @@ class KeyboardDevice:
     def heed(self) -> None:
         """Call it when `willing` or the text has changed."""
         with self._heeding:
-            reason = self._hindrance
+            reason = self._pause_reason
             if not self._text.messages:
                 reason = "it has no text yet"  # declining instead would cost the fleet's rounds their quorum
             if not self.willing:
@@ -140,7 +148,7 @@ class KeyboardDevice:
                 self._driver.tell(Paused(reason))
 
     def _hindered(self, reason: str | None) -> None:
-        self._hindrance = reason
+        self._pause_reason = reason
         self.heed()
 
     def _run(self, driver: MqttDriver) -> None:
@@ -148,19 +156,19 @@ class KeyboardDevice:
             driver.run()
         except FedlingError as error:
             log.error("%s", error)
-            self.diary.trouble = str(error)
+            self.activity_log.trouble = str(error)
         except Exception:
-            self.diary.trouble = "The device has failed. The terminal says why."
+            self.activity_log.trouble = "The device has failed. The terminal says why."
             raise
         finally:
-            self.diary.connected = False
+            self.activity_log.connected = False
 
 
 def forget_training(state: Path) -> None:
     """Take from a stopped device's folder all that came from its data: unsent remainders and own weights."""
     folder = StateFolder(state)
     if held := folder.load_model():
-        folder.save(replace(held, own=None, tuned=None), CarriedError())
+        folder.save(replace(held, own=None, tuned=None), ErrorFeedback())
         held = folder.load_model()
     if not held or held.own is not None or held.tuned is not None:  # it is damaged, or the disk is full
         folder.model_file.unlink(missing_ok=True)

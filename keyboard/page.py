@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..edge_client.agent import identity_of
-from ..edge_client.policy import Hindrance
+from ..edge_client.policy import EligibilityCheck
 from ..foundation import FedlingError, locked
-from ..foundation.local_site import Request, Response, Route, file_route, local_site
+from ..foundation.local_site import HttpRequest, HttpResponse, Route, file_route, local_site
 from ..models.keyboard import Keyboard
 from .session import DEVICE_FOLDER, KeyboardSession, PracticeChoice
 
@@ -24,7 +24,7 @@ def keyboard_page(
     identity: Path | None = None,
     broker: str | None = None,
     name: str | None = None,
-    policy: Hindrance = lambda: None,
+    policy: EligibilityCheck = lambda: None,
     port: int = 0,
 ) -> Iterator[tuple[str, KeyboardSession]]:
     """Serve the page until the block ends. Yields its address and what stands behind it."""
@@ -62,9 +62,9 @@ def _default_state() -> Path:
 
 def _routes(session: KeyboardSession) -> dict[str, Route]:
     def command(do: Callable[[Any], None], schema: Any) -> Route:
-        def route(request: Request) -> Response:
+        def route(request: HttpRequest) -> HttpResponse:
             do(request.json(schema))
-            return Response.json(session.view())
+            return HttpResponse.json(session.view())
 
         return route
 
@@ -72,9 +72,9 @@ def _routes(session: KeyboardSession) -> dict[str, Route]:
     return {
         "GET /": file_route(here.with_suffix(".html")),
         "GET /page.js": file_route(here.with_suffix(".js")),
-        "GET /view": lambda _: Response.json(session.view()),
-        "GET /messages": lambda _: Response.json(session.text.messages),
-        "POST /suggest": lambda request: Response.json(session.suggest(request.json(str))),
+        "GET /view": lambda _: HttpResponse.json(session.view()),
+        "GET /messages": lambda _: HttpResponse.json(session.text.messages),
+        "POST /suggest": lambda request: HttpResponse.json(session.suggest(request.json(str))),
         "POST /send": command(session.send, str),
         "POST /erase": command(session.erase, str),
         "POST /erase-all": command(lambda _: session.erase(None), None),

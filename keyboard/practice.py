@@ -24,7 +24,7 @@ class _Ended(Exception):
     """Raised through the run, which would otherwise go on to write its finished files."""
 
 
-class Practice:
+class PracticeRun:
     def __init__(self, task: Task, run: Path | None) -> None:
         """The task's devices train a copy of `run` for as many rounds again, or else a new model."""
         self.round, self.metrics = 0, dict[str, float | None]()

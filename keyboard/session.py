@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from ..edge_client.policy import Hindrance
+from ..edge_client.policy import EligibilityCheck
 from ..foundation import FedlingError, write_atomically
 from ..models.keyboard import Keyboard
-from ..models.keyboard.suggestions import Offer
+from ..models.keyboard.suggestions import Suggestion
 from ..protocol import Broker, Identity, Keys
-from .device import Diary, KeyboardDevice, forget_training
+from .device import ActivityLog, KeyboardDevice, forget_training
 from .typed_text import TypedText
 
 if TYPE_CHECKING:
-    from .practice import Practice
+    from .practice import PracticeRun
 
 DEVICE_FOLDER = "device"
 PRACTICE_NAME = "this-keyboard"
 PracticeChoice = Literal["continue", "anew", "stop"]
 
 
-class Suggested(msgspec.Struct):
-    offers: list[Offer]
+class Suggestions(msgspec.Struct):
+    offers: list[Suggestion]
     round: int | None  # of the fleet's model; None for the run folder's
 
 
@@ -34,13 +34,13 @@ class PracticeView(msgspec.Struct):
     trouble: str
 
 
-class View(msgspec.Struct):
+class SessionView(msgspec.Struct):
     can_practise: bool
     practice: PracticeView | None
     name: str | None  # of the device
     only_masked: bool  # its identity file requires secure aggregation
     willing: bool
-    device: Diary | None
+    device: ActivityLog | None
     messages: int
     revision: int  # of the stored text, so that every open page notices a change
     file: str
@@ -57,14 +57,14 @@ class KeyboardSession:
         self._finished, self._run, self._task = keyboard, run, task
         self._revision = 0
         self._device: KeyboardDevice | None = None
-        self._practice: Practice | None = None
+        self._practice: PracticeRun | None = None
         self._taught: Keyboard | None = None  # the one that knows the stored text
         self._typing, self._changing = threading.Lock(), threading.Lock()  # a change may take seconds
 
-    def join(self, who: Identity, policy: Hindrance) -> None:
+    def join(self, who: Identity, policy: EligibilityCheck) -> None:
         self._start(KeyboardDevice(who, self.text, self._device_folder, policy))
 
-    def suggest(self, text: str) -> Suggested:
+    def suggest(self, text: str) -> Suggestions:
         with self._typing:
             keyboard, round = self._finished, None
             if self._device and self._device.model.ready:
@@ -73,7 +73,7 @@ class KeyboardSession:
                 keyboard.forget()
                 keyboard.learn(self.text.messages)
                 self._taught = keyboard
-            return Suggested(keyboard.offers(text) if keyboard else [], round)
+            return Suggestions(keyboard.offers(text) if keyboard else [], round)
 
     def send(self, text: str) -> None:
         with self._typing:
@@ -118,30 +118,30 @@ class KeyboardSession:
 
     def practise(self, choice: PracticeChoice) -> None:
         from ..experiment import load_task
-        from .practice import Practice
+        from .practice import PracticeRun
 
         if self._task is None:
             raise FedlingError("A practice fleet needs the run's task. Name it with --task.")
         with self._changing:
             self._leave()
             if choice != "stop":
-                practice = Practice(load_task(self._task), self._run if choice == "continue" else None)
+                practice = PracticeRun(load_task(self._task), self._run if choice == "continue" else None)
                 self._practice = practice
                 who = Identity(PRACTICE_NAME, Keys.generate(), Broker.on_loopback(practice.broker))
                 self._start(KeyboardDevice(who, self.text, practice.folder / DEVICE_FOLDER))
 
-    def view(self) -> View:
+    def view(self) -> SessionView:
         device, practice, file = self._device, self._practice, self.text.file
         progress = practice and PracticeView(
             practice.round, practice.metrics.get("top3"), practice.finished, practice.trouble
         )
-        return View(
+        return SessionView(
             can_practise=self._task is not None,
             practice=progress,
             name=device and device.who.name,
             only_masked=bool(device and device.who.floor.secure_aggregation),
             willing=not device or device.willing,
-            device=device and device.diary,
+            device=device and device.activity_log,
             revision=self._revision,
             messages=len(self.text.messages),
             file=str("~" / file.relative_to(Path.home()) if file.is_relative_to(Path.home()) else file),

@@ -38,7 +38,7 @@ def overlaps(places: dict[str, np.ndarray]) -> str:
     return ", ".join(f"{name!r} holds {int((found >= 0).sum()):,}" for name, found in places.items())
 
 
-class Answering:
+class IntersectionServer:
     """Another party's side of the intersections for training and for prediction.
 
     It blinds its table once for both. The host learns from them what it would by asking for all ids at once.

@@ -14,27 +14,29 @@ from ..protocol import Traffic
 from .coding import check_converges
 
 
-class Part(msgspec.Struct, frozen=True):
+class ModelPart(msgspec.Struct, frozen=True):
     """An encoder's or a head's weights, with Adam's moments."""
 
     weights: np.ndarray
     moments: dict[str, Any] = {}
 
-    def stepped(self, trainer: SplitTrainer, found: Backward, rate: float) -> "Part":
+    def stepped(self, trainer: SplitTrainer, found: Backward, rate: float) -> "ModelPart":
         check_converges(found.gradient)
         moments, change = Adam(rate).step(self.moments, -found.gradient)
         weights = np.concatenate([self.weights[: len(change)] + change, found.state], dtype=np.float32)
-        return Part(trainer.constrained(weights), moments)
+        return ModelPart(trainer.constrained(weights), moments)
 
 
-class Parts(msgspec.Struct, kw_only=True):
-    encoder: Part | None = None  # None at a host that has only labels
-    head: Part | None = None
+class ModelParts(msgspec.Struct, kw_only=True):
+    encoder: ModelPart | None = None  # None at a host that has only labels
+    head: ModelPart | None = None
 
 
-class Progress(Parts, kw_only=True):
+class PartyRound(ModelParts, kw_only=True):
     round: int = 0
-    decoy: Parts | None = None  # vertical: the host's parts that learn noisy labels and give the gradients
+    decoy: ModelParts | None = (
+        None  # vertical: the host's parts that learn noisy labels and give the gradients
+    )
     anchors: np.ndarray | None = None  # transfer: the shared people's mean embeddings
     train_loss: float | None = None
     metrics: dict[str, float | None] = {}
@@ -42,7 +44,7 @@ class Progress(Parts, kw_only=True):
     elapsed_s: float = 0.0
 
 
-class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+class PartyCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
     run: bytes
     secret: bytes
     fingerprint: dict[str, str]
@@ -51,7 +53,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     shared: np.ndarray  # this party's row of each person whom all hold, in their common order
     training: int
     # The host commits a round after the others have, so they also keep the one before.
-    rounds: tuple[Progress, ...]
+    rounds: tuple[PartyRound, ...]
 
     @property
     def round(self) -> int:
@@ -61,10 +63,10 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
         _FILE.write(folder / "checkpoint", self, private=True)
 
 
-_FILE = StoredFormat("party checkpoint", 1, Checkpoint)
+_FILE = StoredFormat("party checkpoint", 1, PartyCheckpoint)
 
 
-def read_checkpoint(folder: Path) -> Checkpoint | None:
+def read_checkpoint(folder: Path) -> PartyCheckpoint | None:
     if (folder / "checkpoint").exists():
         return _FILE.read(folder / "checkpoint")
     for name in ("model.keras", "model.tflite", "encoder.tflite", "predictions.csv"):

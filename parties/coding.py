@@ -8,7 +8,7 @@ import numpy as np
 from ..experiment.task.task import CompressionSettings
 from ..foundation import FedlingError, Refusal
 from ..models.bundle import Bundle
-from ..quantization import Float32Uplink, Layout, Trained, Uplink, floats
+from ..quantization import Float32Codec, Layout, RawUpdate, UpdateCodec, floats
 from ..quantization.baselines.low_precision import Float16
 from ..quantization.baselines.qsgd import Qsgd
 
@@ -41,16 +41,16 @@ class Coding:
         trainable = self._decode(coded[4 * size :], Layout(((bundle.trainable_size,),)))
         return np.concatenate([trainable, finite(floats(coded[: 4 * size], "<f4", size))])
 
-    def _codec(self, layout: Layout) -> Uplink:
+    def _codec(self, layout: Layout) -> UpdateCodec:
         if self.settings.preset == "none":
-            return Float32Uplink()
+            return Float32Codec()
         if self.step is None:
             return Float16()
         return Qsgd(max(1, round(math.sqrt(layout.sizes[0]) / (self.step * self.settings.coarseness))))
 
     def _encode(self, vector: np.ndarray, layout: Layout, rng: np.random.Generator) -> bytes:
         check_converges(vector)
-        return self._codec(layout).encode(Trained(vector.astype(np.float32)), layout, rng)
+        return self._codec(layout).encode(RawUpdate(vector.astype(np.float32)), layout, rng)
 
     def _decode(self, coded: bytes, layout: Layout) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -17,29 +17,29 @@ from ..ledger.file import keep_head
 from ..protocol import Identity
 from ..protocol.messages import Invite
 from ..quantization import floats
-from .alignment import Answering
-from .checkpoint import Checkpoint, Part, Progress, read_checkpoint
+from .alignment import IntersectionServer
+from .checkpoint import ModelPart, PartyCheckpoint, PartyRound, read_checkpoint
 from .coding import Coding, finite
 from .party import CLASSES, Party
 from .requests import (
     REQUESTS,
     Align,
     Answer,
+    BatchStep,
     Encode,
     Finish,
     Intersect,
     Merge,
     Numbered,
     Open,
-    Request,
+    PartyRequest,
     Save,
-    Step,
     Train,
     seal_context,
 )
 from .results import record_round
-from .transfer import Transferring
-from .vertical import Encoding, embed
+from .transfer import TransferRound
+from .vertical import EncoderRound, embed
 
 log = logging.getLogger(__name__)
 
@@ -104,11 +104,11 @@ class _Attempt:
             if CLASSES in differing:
                 fix += " Every party, even one without labels, must list the same classes in the same order."
             raise FedlingError(f"Its task and the host's differ in: {', '.join(differing)}. {fix}")
-        self._kept: Checkpoint | None = None
-        self._progress = Progress()
+        self._kept: PartyCheckpoint | None = None
+        self._progress = PartyRound()
         self._aligned = np.zeros(0, np.int32)
         self._has_intersected = False  # since the last alignment
-        self._round: Encoding | Transferring | None = None
+        self._round: EncoderRound | TransferRound | None = None
         kept = read_checkpoint(party.folder.path)
         if kept and kept.round and kept.run != request.run:
             raise FedlingError("Its folder holds another run. Give it a new folder, or the host its old one.")
@@ -125,10 +125,10 @@ class _Attempt:
             self._aligned = self._aligned if request.trains else self._aligned[:0]
 
     @cached_property
-    def _answering(self) -> Answering:
-        return Answering(self._party)
+    def _answering(self) -> IntersectionServer:
+        return IntersectionServer(self._party)
 
-    def answer(self, request: Request) -> Answer:
+    def answer(self, request: PartyRequest) -> Answer:
         party, kept, progress = self._party, self._kept, self._progress
         match request:
             case Intersect():
@@ -136,17 +136,17 @@ class _Attempt:
                 return self._answering.answer(request)
             case Align() if self._has_intersected:
                 self._align(self._answering.rows(request.places), request)
-            case Step() if kept and party.is_vertical:
-                self._round = self._round or Encoding(party, kept, progress, progress.round + 1)
-                assert isinstance(self._round, Encoding)
+            case BatchStep() if kept and party.is_vertical:
+                self._round = self._round or EncoderRound(party, kept, progress, progress.round + 1)
+                assert isinstance(self._round, EncoderRound)
                 return self._round.answer(request)
             case Encode(start, stop) if kept and party.is_vertical and start < stop <= len(self._aligned):
                 embeddings = embed(party, progress, party.x[self._aligned[start:stop]])
                 return (Coding(party.task.compression, None).encode(embeddings, party.rng()),)
             case Train(rate) if kept and not party.is_vertical:
-                self._round = Transferring(party, kept, progress)
+                self._round = TransferRound(party, kept, progress)
                 return self._round.train(rate)
-            case Merge() if isinstance(self._round, Transferring):
+            case Merge() if isinstance(self._round, TransferRound):
                 self._round.merge(request)
             case Save(traffic, elapsed_s) if kept and self._round:
                 progress.round, progress.bytes, progress.elapsed_s = progress.round + 1, traffic, elapsed_s
@@ -173,14 +173,14 @@ class _Attempt:
         )
         kept = self._party.begin(self._run, rows, request.training)
         if head := self._party.head:
-            kept.rounds[0].head = Part(finite(floats(request.head, "<f4", head.export.bundle.size)))
+            kept.rounds[0].head = ModelPart(finite(floats(request.head, "<f4", head.export.bundle.size)))
         self._keep(kept, *kept.rounds)
 
-    def _keep(self, kept: Checkpoint, *rounds: Progress) -> None:
+    def _keep(self, kept: PartyCheckpoint, *rounds: PartyRound) -> None:
         kept = msgspec.structs.replace(kept, rounds=rounds)
         kept.write(self._party.folder.path)
         self._adopt(kept)
 
-    def _adopt(self, kept: Checkpoint) -> None:
+    def _adopt(self, kept: PartyCheckpoint) -> None:
         self._kept, self._progress = kept, copy.copy(kept.rounds[-1])
         self._aligned, self._round = kept.shared, None

@@ -20,7 +20,7 @@ from ..models.data.spelling import label_key, name_key
 from ..models.examples import Examples, InputSpec, Signature
 from ..models.keras_export import PLAIN_ENCODER, ModelSource, export_source
 from ..models.split_trainer import SplitTrainer
-from .checkpoint import Checkpoint, Part, Parts, Progress, read_checkpoint
+from .checkpoint import ModelPart, ModelParts, PartyCheckpoint, PartyRound, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def simulated_secret(seed: int, name: str) -> bytes:
     return hashlib.sha256(f"{seed} {name}".encode()).digest()
 
 
-def _is_simulated(kept: Checkpoint) -> bool:
+def _is_simulated(kept: PartyCheckpoint) -> bool:
     """By the seed and the names that it was made with, since the task's may have changed."""
     seed, names = int(kept.fingerprint["[training] seed"]), ast.literal_eval(kept.fingerprint[_NAMES])
     return any(kept.secret == simulated_secret(seed, name) for name in names)
@@ -112,7 +112,7 @@ class Party:
             self.scaling, self.classes = kept.scaling, kept.classes or self.classes
         self.x = self.scaled(self.people)
 
-    def check_resumes(self, kept: Checkpoint, *, trains: bool) -> None:
+    def check_resumes(self, kept: PartyCheckpoint, *, trains: bool) -> None:
         changed = [
             key for key, value in self.fingerprint.items() if kept.fingerprint.get(key, value) != value
         ]
@@ -122,14 +122,14 @@ class Party:
                 "Undo the change to resume it, or give every party a new folder."
             )
 
-    def begin(self, run: bytes, shared: np.ndarray, training: int) -> Checkpoint:
+    def begin(self, run: bytes, shared: np.ndarray, training: int) -> PartyCheckpoint:
         """Round 0, with these rows as the shared people."""
-        encoder, head = self._first_weights(), self.head and Part(self.head.export.weights)
+        encoder, head = self._first_weights(), self.head and ModelPart(self.head.export.weights)
         has_decoy = self.is_host and self.is_vertical and self.task.parties.label_noise > 0
-        start = Progress(
-            encoder=encoder, head=head, decoy=Parts(encoder=encoder, head=head) if has_decoy else None
+        start = PartyRound(
+            encoder=encoder, head=head, decoy=ModelParts(encoder=encoder, head=head) if has_decoy else None
         )
-        return Checkpoint(
+        return PartyCheckpoint(
             run=run,
             secret=self.secret,
             fingerprint=self.fingerprint,
@@ -152,7 +152,7 @@ class Party:
         hashes = b"".join(self._hash(f"{purpose}\0{key}", 8) for key in keys)
         return (np.frombuffer(hashes, "<u8") >> np.uint64(11)) / 2.0**53
 
-    def model_hash(self, parts: Parts) -> bytes:
+    def model_hash(self, parts: ModelParts) -> bytes:
         """Keyed, since the ledger's head goes to the others, and these weights follow the true labels."""
         return self._hash(digest(*(part.weights for part in (parts.encoder, parts.head) if part)).hex(), 8)
 
@@ -171,7 +171,7 @@ class Party:
         )
         return Network.of(source, task.training.batch_size)
 
-    def _first_weights(self) -> Part | None:
+    def _first_weights(self) -> ModelPart | None:
         """Whoever knew them could solve the first activations for the columns."""
         if self.encoder is None:
             return None
@@ -179,7 +179,7 @@ class Party:
         if self.encoder.source.source == PLAIN_ENCODER:  # exported once, under one seed
             for tensor in self.encoder.export.bundle.split(weights):
                 tensor[...] = rng.uniform(-1, 1, tensor.shape) * np.abs(tensor).max()
-        return Part(weights)
+        return ModelPart(weights)
 
     def _head(self) -> Network:
         task, model = self.task, self.task.model

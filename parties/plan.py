@@ -13,9 +13,9 @@ from ..foundation import FedlingError
 from ..protocol import Traffic
 from . import transfer, vertical
 from .alignment import intersect, offered, overlaps
-from .checkpoint import Checkpoint, Progress, read_checkpoint
+from .checkpoint import PartyCheckpoint, PartyRound, read_checkpoint
 from .party import Party
-from .requests import Align, Ask, Finish, Open, Plan, Request, Save
+from .requests import Align, Ask, Finish, Open, PartyRequest, Plan, Save
 from .results import record_round, write_predictions
 
 log = logging.getLogger(__name__)
@@ -62,11 +62,11 @@ def run_plan(party: Party, run: bytes, meter: Meter, on_round: OnRound | None) -
     msgspec.structs.replace(kept, rounds=(progress,)).write(party.folder.path)
 
 
-def _all(party: Party, request: Request) -> Ask:
+def _all(party: Party, request: PartyRequest) -> Ask:
     return Ask(dict.fromkeys(party.others, request))
 
 
-def _align(party: Party, run: bytes) -> Plan[Checkpoint]:
+def _align(party: Party, run: bytes) -> Plan[PartyCheckpoint]:
     assert party.head
     rows, settings = offered(party), party.task.parties
     keys = [party.people.keys[row] for row in rows]
@@ -91,7 +91,7 @@ def _align(party: Party, run: bytes) -> Plan[Checkpoint]:
     return kept
 
 
-def _predict(party: Party, progress: Progress) -> Plan[None]:
+def _predict(party: Party, progress: PartyRound) -> Plan[None]:
     assert party.newcomers and party.head and progress.head
     shared, places = yield from intersect(party, party.newcomers.keys)
     log.info("Of the %s people to predict, %s.", f"{len(party.newcomers.keys):,}", overlaps(places))

@@ -43,7 +43,7 @@ class Align(_Request, frozen=True, tag=2):
     head: bytes = b""  # transfer: the first weights of the shared part
 
 
-class Step(_Request, frozen=True, tag=3):
+class BatchStep(_Request, frozen=True, tag=3):
     """Vertical: descend by the gradient of the last batch. Answered by the next one's activations."""
 
     gradient: bytes | None
@@ -84,7 +84,7 @@ class Finish(_Request, frozen=True, tag=8):
     elapsed_s: float
 
 
-Request = Open | Intersect | Align | Step | Encode | Train | Merge | Save | Finish
+PartyRequest = Open | Intersect | Align | BatchStep | Encode | Train | Merge | Save | Finish
 Answer = tuple[bytes, ...]
 
 
@@ -93,7 +93,7 @@ class Numbered(_Request, frozen=True):
 
     attempt: Nonce
     number: Count
-    request: Request
+    request: PartyRequest
 
 
 REQUESTS = msgspec.msgpack.Decoder(Numbered)
@@ -105,7 +105,7 @@ ANSWERS = msgspec.msgpack.Decoder(_Pieces | None)
 class Ask:
     """One request for every other party, and how many pieces each answer must have."""
 
-    requests: Mapping[str, Request]
+    requests: Mapping[str, PartyRequest]
     pieces: int = 0
 
 

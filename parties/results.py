@@ -12,14 +12,14 @@ from ..foundation import FedlingError
 from ..foundation.spreadsheets import as_text
 from ..models.keras_export import joined_files
 from ..models.standalone import standalone_tflite
-from .checkpoint import Checkpoint, Progress, read_checkpoint
+from .checkpoint import PartyCheckpoint, PartyRound, read_checkpoint
 from .party import Party
 from .transfer import held_out
 
 PREDICTIONS = "predictions.csv"
 
 
-def record_round(party: Party, progress: Progress) -> RoundRecord:
+def record_round(party: Party, progress: PartyRound) -> RoundRecord:
     record = RoundRecord(
         round=progress.round,
         invited=len(party.task.parties.tables),
@@ -87,7 +87,7 @@ def finish(party: Party, others: Sequence[Party] = ()) -> Summary:
     return summary
 
 
-def _kept(party: Party) -> Checkpoint:
+def _kept(party: Party) -> PartyCheckpoint:
     kept = read_checkpoint(party.folder.path)
     if not (kept and kept.round):
         raise FedlingError(
@@ -96,7 +96,7 @@ def _kept(party: Party) -> Checkpoint:
     return kept
 
 
-def _model_files(party: Party, last: Progress, joined: Sequence[Party]) -> dict[str, bytes]:
+def _model_files(party: Party, last: PartyRound, joined: Sequence[Party]) -> dict[str, bytes]:
     """The party's own parts and, if `joined` has the parties whose encoders feed the head, the whole."""
     files = {}
     if party.encoder and last.encoder:
@@ -115,13 +115,13 @@ def _model_files(party: Party, last: Progress, joined: Sequence[Party]) -> dict[
     return files
 
 
-def _evaluated_on(party: Party, kept: Checkpoint) -> str:
+def _evaluated_on(party: Party, kept: PartyCheckpoint) -> str:
     held = len(kept.shared) - kept.training if party.is_vertical else int(held_out(party).sum())
     whose = "shared people" if party.is_vertical else f"people of {party.name}"
     return f"{held:,} held-out {whose}" if held else f"the {whose} that were trained on"
 
 
-def _float32_bytes(party: Party, kept: Checkpoint) -> int:
+def _float32_bytes(party: Party, kept: PartyCheckpoint) -> int:
     """Of what the rounds exchange, without the intersection or any header."""
     values = party.task.parties.width * (len(kept.shared) + kept.training)
     if party.head and not party.is_vertical:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..coordinator import Fleet, OnRound
 from ..coordinator.client_registry import Revoked
 from ..experiment import RoundRecord, Summary, Task, TaskLike, load_task
-from ..experiment.live import Live, Progress, beacon
+from ..experiment.live import LiveStatus, RoundProgress, writing_status
 from ..experiment.task.settings.parties import KINDS
 from ..foundation import FedlingError, PathLike, locked
 from ..protocol import Broker, Identity, Keys, MqttDriver
@@ -62,16 +62,16 @@ def run_party(
 @contextmanager
 def watched(task: Task, folder: Path, on_round: OnRound | None) -> Iterator[OnRound]:
     """Keeps the folder's live state current for the dashboard, and passes each round on."""
-    live = Live(rounds=task.training.rounds, progress=Progress(0, "finding the shared people"))
+    live = LiveStatus(rounds=task.training.rounds, progress=RoundProgress(0, "finding the shared people"))
 
     def note(record: RoundRecord) -> bool | None:
         nonlocal live
         is_last = record.round >= live.rounds
-        progress = Progress(record.round + (not is_last), "finishing" if is_last else "training")
-        live = Live(rounds=live.rounds, progress=progress, bytes=record.bytes)
+        progress = RoundProgress(record.round + (not is_last), "finishing" if is_last else "training")
+        live = LiveStatus(rounds=live.rounds, progress=progress, bytes=record.bytes)
         return on_round and on_round(record)
 
-    with beacon(folder, lambda: live):
+    with writing_status(folder, lambda: live):
         yield note
 
 

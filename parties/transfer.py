@@ -10,7 +10,7 @@ import numpy as np
 
 from ..foundation import FedlingError, Refusal
 from ..models.examples import Examples
-from .checkpoint import Checkpoint, Part, Progress
+from .checkpoint import ModelPart, PartyCheckpoint, PartyRound
 from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding
 from .party import Party
 from .requests import Answer, Ask, Merge, Plan, Train, answer_of
@@ -24,10 +24,10 @@ def held_out(party: Party) -> np.ndarray:
     return party.people.labelled & (party.lots("order", party.people.keys) < party.task.data.holdout)
 
 
-class Transferring:
+class TransferRound:
     """One party's side of one round."""
 
-    def __init__(self, party: Party, kept: Checkpoint, progress: Progress) -> None:
+    def __init__(self, party: Party, kept: PartyCheckpoint, progress: PartyRound) -> None:
         assert party.encoder and party.head and progress.head
         self._party, self._kept, self._progress = party, kept, progress
         self._encoder, self._head = party.encoder.trainer, party.head.trainer
@@ -107,7 +107,7 @@ class Transferring:
         party, progress = self._party, self._progress
         assert progress.head
         weights = self._base + self._embeddings.decode_change(means.head, self._head.bundle)
-        progress.head = Part(self._head.constrained(weights), progress.head.moments)
+        progress.head = ModelPart(self._head.constrained(weights), progress.head.moments)
         progress.anchors = self._embeddings.decode(means.anchors, *self._shape)
         if len(rows := np.flatnonzero(self._held if self._held.any() else self._labelled)):
             examples = party.people.examples(rows, embed(party, progress, party.x[rows]))
@@ -118,8 +118,8 @@ class Transferring:
         return len(self._kept.shared), self._party.task.parties.width
 
 
-def train_round(party: Party, kept: Checkpoint, progress: Progress, rate: float) -> Plan[None]:
-    own = Transferring(party, kept, progress)
+def train_round(party: Party, kept: PartyCheckpoint, progress: PartyRound, rate: float) -> Plan[None]:
+    own = TransferRound(party, kept, progress)
     answers = yield Ask(dict.fromkeys(party.others, Train(rate)), pieces=3)
     means = own.mean(answers | {party.name: own.train(rate)})
     yield Ask(dict.fromkeys(party.others, means))

@@ -4,17 +4,17 @@ import numpy as np
 
 from ..foundation import Refusal, digest
 from ..models.examples import Examples
-from .checkpoint import Checkpoint, Parts, Progress
+from .checkpoint import ModelParts, PartyCheckpoint, PartyRound
 from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding, check_converges
 from .party import Party
-from .requests import Answer, Ask, Encode, Plan, Request, Step, answer_of
+from .requests import Answer, Ask, BatchStep, Encode, PartyRequest, Plan, answer_of
 
 MIN_STEPS = 20  # in a round
 _MIN_ROWS = 32
 _VALUES_AT_ONCE = 2**18  # of one party's activations outside training
 
 
-def batches(party: Party, kept: Checkpoint, round: int) -> list[np.ndarray]:
+def batches(party: Party, kept: PartyCheckpoint, round: int) -> list[np.ndarray]:
     """Places among the shared people. Every party draws the same, so that they need not be sent."""
     training = party.task.training
     order = np.random.default_rng((training.seed, round)).permutation(kept.training).astype("<i4")
@@ -22,10 +22,10 @@ def batches(party: Party, kept: Checkpoint, round: int) -> list[np.ndarray]:
     return np.array_split(order, max(-(-kept.training // training.batch_size), least))
 
 
-class Encoding:
+class EncoderRound:
     """One party's encoder, from one round's start to its end."""
 
-    def __init__(self, party: Party, kept: Checkpoint, parts: Parts, round: int) -> None:
+    def __init__(self, party: Party, kept: PartyCheckpoint, parts: ModelParts, round: int) -> None:
         assert party.encoder
         self._party, self._kept, self._parts, self._trainer = party, kept, parts, party.encoder.trainer
         self._round = round
@@ -45,7 +45,7 @@ class Encoding:
         )
         self._parts.encoder = encoder.stepped(self._trainer, found, rate)
 
-    def answer(self, step: Step) -> Answer:
+    def answer(self, step: BatchStep) -> Answer:
         task = self._party.task
         if (step.gradient is None) != (self._awaiting is None) or (step.batch or 0) >= len(self._batches):
             raise Refusal("its step is out of order")
@@ -66,7 +66,7 @@ class Encoding:
         return self._party.rng("dropout", self._round, batch)
 
 
-def embed(party: Party, progress: Progress, x: np.ndarray) -> np.ndarray:
+def embed(party: Party, progress: PartyRound, x: np.ndarray) -> np.ndarray:
     assert party.encoder and progress.encoder
     return party.encoder.trainer.predict(progress.encoder.weights, (x,))[0]
 
@@ -96,7 +96,7 @@ def noisy_labels(party: Party) -> np.ndarray:
 
 
 def train_round(
-    party: Party, kept: Checkpoint, progress: Progress, rate: float, noisy: np.ndarray
+    party: Party, kept: PartyCheckpoint, progress: PartyRound, rate: float, noisy: np.ndarray
 ) -> Plan[None]:
     """One pass over the shared people, then a score on those held out.
 
@@ -111,7 +111,7 @@ def train_round(
     gradients: dict[str, bytes] = {}
     loss_sum = 0.0
     for batch, places in enumerate(batches(party, kept, round)):
-        steps = {name: Step(gradients.get(name), rate, batch, digest(places)) for name in party.others}
+        steps = {name: BatchStep(gradients.get(name), rate, batch, digest(places)) for name in party.others}
         found = _decoded(party, (yield Ask(steps, pieces=1)), up, len(places))
         told, loss = true.step(batch, kept.shared[places], found, rate)
         if decoy:
@@ -120,7 +120,7 @@ def train_round(
         gradients = {name: down.encode(told[name], rng) for name in party.others}
         loss_sum += loss * len(places)
     check_converges(loss_sum)
-    yield Ask({name: Step(gradients[name], rate, None, b"") for name in party.others})
+    yield Ask({name: BatchStep(gradients[name], rate, None, b"") for name in party.others})
     progress.train_loss = loss_sum / kept.training
     first = kept.training if kept.training < len(kept.shared) else 0
     rows = kept.shared[first:]
@@ -133,10 +133,15 @@ class _HostParts:
     """The head and any encoder of the host, for one round. They learn the true labels, or else `labels`."""
 
     def __init__(
-        self, party: Party, kept: Checkpoint, parts: Parts, round: int, labels: np.ndarray | None = None
+        self,
+        party: Party,
+        kept: PartyCheckpoint,
+        parts: ModelParts,
+        round: int,
+        labels: np.ndarray | None = None,
     ) -> None:
         self._party, self._parts, self._round, self._labels = party, parts, round, labels
-        self._own = party.encoder and Encoding(party, kept, parts, round)
+        self._own = party.encoder and EncoderRound(party, kept, parts, round)
 
     def step(
         self, batch: int, rows: np.ndarray, found: dict[str, np.ndarray], rate: float
@@ -159,12 +164,12 @@ class _HostParts:
         return gradients, back.loss
 
 
-def activations(party: Party, progress: Progress, x: np.ndarray, first: int = 0) -> Plan[np.ndarray]:
+def activations(party: Party, progress: PartyRound, x: np.ndarray, first: int = 0) -> Plan[np.ndarray]:
     """The head's input for aligned people from `first` on, whose own columns are `x`."""
     blocks, at_once = [], _VALUES_AT_ONCE // party.task.parties.width
     for start in range(0, len(x), at_once):
         block = x[start : start + at_once]
-        request: Request = Encode(first + start, first + start + len(block))
+        request: PartyRequest = Encode(first + start, first + start + len(block))
         answers = yield Ask(dict.fromkeys(party.others, request), pieces=1)
         found = _decoded(party, answers, Coding(party.task.compression, None), len(block))
         found |= {party.name: embed(party, progress, block)} if party.encoder else {}

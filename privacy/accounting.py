@@ -27,20 +27,20 @@ _MAX_RISE = 4.0  # of the noise by a new plan; more would undo what has been lea
 _SLACK = 1 + 1e-9  # so that a plan's last release is not refused for a rounding error
 
 
-class _Plan(msgspec.Struct, frozen=True):
+class _NoisePlan(msgspec.Struct, frozen=True):
     online: int
     rounds: int
     rate: float
     multiplier: float
 
 
-class _Books(msgspec.Struct):
+class _Spending(msgspec.Struct):
     releases: list[tuple[float, float, int]] = []  # sampling rate, multiplier and how many
     spent: dict[str, float] = {}  # by device, the sum of 1 / multiplier**2
-    plan: _Plan | None = None
+    plan: _NoisePlan | None = None
 
 
-_FILE = StoredFormat("privacy", 1, _Books)
+_FILE = StoredFormat("privacy", 1, _Spending)
 
 
 class Accountant:
@@ -49,13 +49,13 @@ class Accountant:
     ) -> None:
         """With `surveys`, training leaves room for one. The books at `path` are never turned back."""
         self._epsilon, self._delta, self._amplified, self._path = epsilon, delta, amplified, path
-        self._books = _FILE.read(path) if path and path.exists() else _Books()
+        self._spending = _FILE.read(path) if path and path.exists() else _Spending()
         self._whole = dp_accounting.get_sigma_gaussian(epsilon, delta) ** -2 * (1 - 1e-6)
         self._reserve = SURVEY_SHARE * self._whole * surveys
         self._missed = Counter[str]()  # turns that a device was given and did not take
         self._loss = functools.reduce(
             lambda loss, release: loss.compose(self._loss_of(*release)),
-            self._books.releases,
+            self._spending.releases,
             pld.identity(self._resolution),
         )
 
@@ -68,21 +68,21 @@ class Accountant:
     @property
     def epsilon_if_seen(self) -> float:
         """Against someone who knows which devices took part in which round."""
-        most = max(self._books.spent.values(), default=0)
+        most = max(self._spending.spent.values(), default=0)
         return float(dp_accounting.get_epsilon_gaussian(most**-0.5, self._delta)) if most else 0.0
 
     @property
     def multiplier(self) -> float | None:
-        return self._books.plan.multiplier if self._books.plan else None
+        return self._spending.plan.multiplier if self._spending.plan else None
 
     @property
     def devices(self) -> int:
-        return len(self._books.spent)
+        return len(self._spending.spent)
 
     def draw(self, online: Collection[str], size: int, round: int, rounds: int, least: int = 1) -> Release:
         """That round's cohort, of about `size` devices."""
         size = min(size, len(online))
-        plan = self._books.plan = self._planned(online, size, rounds - round + 1, rounds)
+        plan = self._spending.plan = self._planned(online, size, rounds - round + 1, rounds)
         rate, multiplier = plan.rate, plan.multiplier
         if self._amplified:
             if not self._affords(self._loss_of(rate, multiplier), self._reserve):
@@ -90,7 +90,7 @@ class Accountant:
             return Release(poisson_sample(sorted(online), rate), multiplier, rate, rate * len(online))
         able = self._able(online, multiplier**-2 + self._reserve, max(least, size // 2))
         secrets.SystemRandom().shuffle(able)
-        able.sort(key=lambda name: self._books.spent.get(name, 0) + self._missed[name] * multiplier**-2)
+        able.sort(key=lambda name: self._spending.spent.get(name, 0) + self._missed[name] * multiplier**-2)
         self._missed.update(able[:size])
         return Release(sorted(able[:size]), multiplier, expected=size)
 
@@ -104,16 +104,18 @@ class Accountant:
 
     def debit(self, release: Release, names: Iterable[str]) -> None:
         """On disk when it returns. `names` are those whose data the release will hold."""
-        books, event = self._books, (release.rate, release.multiplier)
+        spending, event = self._spending, (release.rate, release.multiplier)
         for name in names:
-            books.spent[name] = books.spent.get(name, 0) + release.multiplier**-2
+            spending.spent[name] = spending.spent.get(name, 0) + release.multiplier**-2
             self._missed[name] = max(self._missed[name] - 1, 0)
         if self._amplified:
             self._loss = self._loss.compose(self._loss_of(*event))
-            before = books.releases.pop()[2] if books.releases and books.releases[-1][:2] == event else 0
-            books.releases.append((*event, before + 1))
+            before = (
+                spending.releases.pop()[2] if spending.releases and spending.releases[-1][:2] == event else 0
+            )
+            spending.releases.append((*event, before + 1))
         if self._path:
-            _FILE.write(self._path, books, private=True)
+            _FILE.write(self._path, spending, private=True)
 
     @property
     def _resolution(self) -> float:
@@ -130,14 +132,14 @@ class Accountant:
         return bool(loss.get_delta_for_epsilon(share * self._epsilon) <= self._delta)
 
     def _able(self, online: Collection[str], cost: float, least: int) -> list[str]:
-        able = [name for name in online if self._books.spent.get(name, 0) + cost <= self._whole * _SLACK]
+        able = [name for name in online if self._spending.spent.get(name, 0) + cost <= self._whole * _SLACK]
         if len(able) < least:
             raise BudgetSpent
         return able
 
-    def _planned(self, online: Collection[str], size: int, left: int, rounds: int) -> _Plan:
+    def _planned(self, online: Collection[str], size: int, left: int, rounds: int) -> _NoisePlan:
         """A plan holds while it suits the fleet and the rounds, or until its budget is spent if none can."""
-        plan = self._books.plan
+        plan = self._spending.plan
         if (
             plan
             and plan.rounds == rounds
@@ -150,7 +152,7 @@ class Accountant:
             return plan
         if multiplier == math.inf:
             raise BudgetSpent
-        return _Plan(len(online), rounds, size / len(online), multiplier)
+        return _NoisePlan(len(online), rounds, size / len(online), multiplier)
 
     def _plan_for_fleet(self, online: Collection[str], size: int, rounds: int) -> float:
         """The least multiplier, to a part in a thousand, with which the rounds fit what is left."""
@@ -178,7 +180,7 @@ class Accountant:
         return math.inf
 
     def _left(self, online: Collection[str]) -> np.ndarray:
-        return self._whole - self._reserve - np.array([self._books.spent.get(name, 0) for name in online])
+        return self._whole - self._reserve - np.array([self._spending.spent.get(name, 0) for name in online])
 
     def _has_turns(self, online: Collection[str], size: int, rounds: int, cost: float) -> bool:
         return bool(np.clip(self._left(online) * _SLACK // cost, 0, rounds).sum() >= size * rounds)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from ..foundation import Refusal
-from .modular_vector import Lanes, LaneShape
+from .modular_vector import ModularVector, VectorShape
 from .secagg_messages import read, write
 
 # 120 bits of modulus, where 128-bit security allows 218. The noise leaves room for 2**12 terms.
@@ -43,9 +43,9 @@ class KeyHolder:
             save_secret_key=False, save_galois_keys=False, save_relin_keys=False
         )
 
-    def decrypt(self, letter: bytes) -> bytes:
+    def decrypt(self, payload: bytes) -> bytes:
         vectors = (
-            _opened(_tenseal().bfv_vector_from, self._context, one) for one in read(_Ciphertexts, letter)
+            _opened(_tenseal().bfv_vector_from, self._context, one) for one in read(_Ciphertexts, payload)
         )
         return b"".join(np.array(_opened(vector.decrypt), "<i8").tobytes() for vector in vectors)
 
@@ -53,7 +53,7 @@ class KeyHolder:
 class EncryptedSum:
     """Lanes are cut into digits, and several share a slot, each with room to carry."""
 
-    def __init__(self, public_key: bytes, shape: LaneShape, terms: int) -> None:
+    def __init__(self, public_key: bytes, shape: VectorShape, terms: int) -> None:
         self._context = _opened(_tenseal().context_from, public_key, n_threads=1)
         self._shape, self._total = shape, []
         self._width = shape.bits + terms.bit_length()
@@ -62,7 +62,7 @@ class EncryptedSum:
         self._digits = shape.narrow + shape.wide * len(self._cuts)
         self.ciphertexts = -(-self._digits // (len(self._places) * _SLOTS))
 
-    def encrypt(self, lanes: Lanes) -> bytes:
+    def encrypt(self, lanes: ModularVector) -> bytes:
         digits = np.zeros(self.ciphertexts * _SLOTS * len(self._places), np.uint64)
         digits[: self._digits] = np.append(lanes.narrow, lanes.wide[:, None] >> self._cuts)
         digits &= np.uint64(2**self._shape.bits - 1)
@@ -71,20 +71,20 @@ class EncryptedSum:
             [_opened(_tenseal().bfv_vector, self._context, row.tolist()).serialize() for row in slots]
         )
 
-    def add(self, letter: bytes) -> None:
+    def add(self, payload: bytes) -> None:
         vectors = [
-            _opened(_tenseal().bfv_vector_from, self._context, one) for one in read(_Ciphertexts, letter)
+            _opened(_tenseal().bfv_vector_from, self._context, one) for one in read(_Ciphertexts, payload)
         ]
         if [vector.size() for vector in vectors] != [_SLOTS] * self.ciphertexts:
             raise Refusal("its ciphertexts are misshapen")
         pairs = zip(vectors, self._total, strict=False)
         self._total = [_opened(vector.add_, total) for vector, total in pairs] or vectors
 
-    def letter(self) -> bytes:
+    def payload(self) -> bytes:
         """The total, for the key's holder."""
         return write([vector.serialize() for vector in self._total])
 
-    def lanes_of(self, decrypted: bytes) -> Lanes:
+    def lanes_of(self, decrypted: bytes) -> ModularVector:
         if len(decrypted) != 8 * _SLOTS * self.ciphertexts:
             raise Refusal("its decrypted sum is misshapen")
         slots = (np.frombuffer(decrypted, "<i8") % _PLAIN_MODULUS).astype(np.uint64)

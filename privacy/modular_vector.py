@@ -11,7 +11,7 @@ _LIMB_BITS = 43  # signed, so that MAX_TERMS of them fit a wide lane
 
 
 @dataclass(frozen=True)
-class LaneShape:
+class VectorShape:
     narrow: int
     bits: int  # of a narrow lane: 1 to 32
     wide: int
@@ -25,14 +25,14 @@ class LaneShape:
     def packed_bytes(self) -> int:
         return 8 * self.wide + -(-self.narrow * self.bits // 8)
 
-    def of(self, narrow: np.ndarray, wide: np.ndarray) -> "Lanes":
+    def of(self, narrow: np.ndarray, wide: np.ndarray) -> "ModularVector":
         """From signed integers."""
-        return Lanes(self, narrow.astype(self.dtype), wide.astype("<u8"))
+        return ModularVector(self, narrow.astype(self.dtype), wide.astype("<u8"))
 
-    def zeros(self) -> "Lanes":
-        return Lanes(self, np.zeros(self.narrow, self.dtype), np.zeros(self.wide, "<u8"))
+    def zeros(self) -> "ModularVector":
+        return ModularVector(self, np.zeros(self.narrow, self.dtype), np.zeros(self.wide, "<u8"))
 
-    def unpack(self, packed: bytes) -> "Lanes":
+    def unpack(self, packed: bytes) -> "ModularVector":
         if len(packed) != self.packed_bytes:
             raise Refusal(f"it is misshapen: it has {len(packed)} bytes, not {self.packed_bytes}")
         bits = np.zeros((self.narrow, 8 * self.dtype.itemsize), np.uint8)
@@ -40,16 +40,16 @@ class LaneShape:
             np.frombuffer(packed, np.uint8)[8 * self.wide :], count=self.narrow * self.bits, bitorder="little"
         ).reshape(self.narrow, self.bits)
         narrow = np.packbits(bits, bitorder="little").view(self.dtype)
-        return Lanes(self, narrow, np.frombuffer(packed, "<u8", self.wide).copy())
+        return ModularVector(self, narrow, np.frombuffer(packed, "<u8", self.wide).copy())
 
 
 @dataclass(frozen=True)
-class Lanes:
-    shape: LaneShape
+class ModularVector:
+    shape: VectorShape
     narrow: np.ndarray
     wide: np.ndarray
 
-    def add(self, other: "Lanes", sign: int = 1) -> None:
+    def add(self, other: "ModularVector", sign: int = 1) -> None:
         operation = np.add if sign > 0 else np.subtract
         operation(self.narrow, other.narrow, out=self.narrow)
         operation(self.wide, other.wide, out=self.wide)

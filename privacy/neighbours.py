@@ -23,7 +23,7 @@ def cohort_for(least: int) -> int:
 
 
 @dataclass(frozen=True)
-class Graph:
+class MaskingGraph:
     """Over the places 0 to `size` - 1, which the coordinator deals at random."""
 
     size: int

@@ -12,22 +12,39 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from ..foundation import Refusal
 from . import masks, shamir
-from .modular_vector import Lanes
-from .neighbours import LEAST_SUMMED, Graph, least_summed
-from .secagg_messages import Dealt, Offer, Packets, Roster, Signatures, Survivors, Witness, bound, read, write
+from .modular_vector import ModularVector
+from .neighbours import LEAST_SUMMED, MaskingGraph, least_summed
+from .secagg_messages import (
+    AdvertisedKey,
+    Authenticator,
+    CohortKeys,
+    EncryptedShares,
+    Packets,
+    Signatures,
+    Survivors,
+    bound,
+    read,
+    write,
+)
 
 StepName = Literal["deal", "mask", "confirm", "reveal"]
 STEPS = get_args(StepName)
 
 
-class Summand:
+class SecAggClient:
     def __init__(
-        self, witness: Witness, terms: bytes, lanes: Callable[[int], Lanes], least: int = LEAST_SUMMED
+        self,
+        authenticator: Authenticator,
+        terms: bytes,
+        lanes: Callable[[int], ModularVector],
+        least: int = LEAST_SUMMED,
     ) -> None:
         """`terms` names the order and the model. `lanes` is told how few devices the sum may hold."""
-        self._witness, self._terms, self._lanes, self._least = witness, terms, lanes, least
+        self._authenticator, self._terms, self._lanes, self._least = authenticator, terms, lanes, least
         self._channel_key = X25519PrivateKey.generate()
-        self._offer = Offer.of(witness, self._channel_key.public_key().public_bytes_raw(), terms)
+        self._offer = AdvertisedKey.of(
+            authenticator, self._channel_key.public_key().public_bytes_raw(), terms
+        )
         self.offer = write((self._offer, least))
         self._steps = list(STEPS)
 
@@ -35,17 +52,17 @@ class Summand:
     def is_done(self) -> bool:
         return not self._steps
 
-    def take(self, step: str, letter: bytes) -> bytes:
+    def take(self, step: str, payload: bytes) -> bytes:
         """The answer to the next step. After a refusal there is no other."""
         steps, self._steps = self._steps, []
         if steps[:1] != [step]:
             raise Refusal("that step of the secure sum is out of turn")
-        answer = (self._deal, self._mask, self._confirm, self._reveal)[STEPS.index(step)](letter)
+        answer = (self._deal, self._mask, self._confirm, self._reveal)[STEPS.index(step)](payload)
         self._steps = steps[1:]
         return answer
 
-    def _deal(self, letter: bytes) -> bytes:
-        self._meet(read(Roster, letter))
+    def _deal(self, payload: bytes) -> bytes:
+        self._meet(read(CohortKeys, payload))
         self._own_secret, self._pair_secret = shamir.new_secret(), shamir.new_secret()
         self._masking_key = masks.masking_key(self._pair_secret, self._context)
         key = self._masking_key.public_key().public_bytes_raw()
@@ -61,10 +78,10 @@ class Summand:
             channel.encrypt(_nonce(self._place), share_for.get(place, b""), key)
             for place, channel in self._channels.items()
         ]
-        return write(Dealt(key, packets))
+        return write(EncryptedShares(key, packets))
 
-    def _meet(self, roster: Roster) -> None:
-        self._graph, self._offers = Graph(roster.size), roster.offers
+    def _meet(self, roster: CohortKeys) -> None:
+        self._graph, self._offers = MaskingGraph(roster.size), roster.offers
         places = [place for place, offer in roster.offers.items() if offer == self._offer]
         if not places or not 0 <= places[0] < roster.size:
             raise Refusal("the cohort does not include it")
@@ -80,15 +97,15 @@ class Summand:
             raise Refusal("the cohort is not laid out as the protocol says")
         for offer in roster.offers.values():
             try:
-                offer.verify(self._witness, self._terms)
+                offer.verify(self._authenticator, self._terms)
             except Refusal:
                 raise Refusal(
                     f"{offer.name[:64]!r} is no enrolled device, or was shown another model or order"
                 ) from None
         self._context = bound(self._terms, roster.size, roster.groups)
 
-    def _mask(self, letter: bytes) -> bytes:
-        packets = read(Packets, letter)
+    def _mask(self, payload: bytes) -> bytes:
+        packets = read(Packets, payload)
         for place, (key, packet) in packets.items():
             if place not in self._channels:
                 raise Refusal("it was sent shares from outside its neighbours")
@@ -107,23 +124,23 @@ class Summand:
             )
         return lanes.pack()
 
-    def _confirm(self, letter: bytes) -> bytes:
-        self._survivors = set(read(Survivors, letter))
+    def _confirm(self, payload: bytes) -> bytes:
+        self._survivors = set(read(Survivors, payload))
         if self._place not in self._survivors or not self._survivors <= self._held.keys():
             raise Refusal("the list of survivors cannot be true")
         self._need_enough(len(self._survivors))
         self._claim = survivors_claim(self._context, sorted(self._survivors))
-        return self._witness.sign(self._claim)
+        return self._authenticator.sign(self._claim)
 
-    def _reveal(self, letter: bytes) -> bytes:
+    def _reveal(self, payload: bytes) -> bytes:
         """For each member, the share of its own mask if it survived, or else that of its pair masks."""
-        signatures = read(Signatures, letter)
+        signatures = read(Signatures, payload)
         if not signatures.keys() <= self._survivors:
             raise Refusal("the list of survivors is confirmed by others than they")
         self._need_enough(len(signatures))
         for place, signature in signatures.items():
             offer = self._offers[place]
-            self._witness.verify(offer.name, offer.badge, signature, self._claim)
+            self._authenticator.verify(offer.name, offer.certificate, signature, self._claim)
         return b"".join(
             both[: shamir.SHARE_BYTES] if place in self._survivors else both[shamir.SHARE_BYTES :]
             for place, both in sorted(self._held.items())

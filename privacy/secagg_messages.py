@@ -15,49 +15,56 @@ PublicKey = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Signature = Annotated[bytes, Meta(min_length=64, max_length=64)]
 
 
-class Witness(Protocol):
+class Authenticator(Protocol):
     """Signs as this node, and checks that a signature is an enrolled device's."""
 
     @property
     def name(self) -> str: ...
 
     @property
-    def badge(self) -> bytes: ...
+    def certificate(self) -> bytes: ...
 
     def sign(self, content: bytes) -> bytes: ...
 
-    def verify(self, name: str, badge: bytes, signature: bytes, content: bytes) -> None: ...
+    def verify(self, name: str, certificate: bytes, signature: bytes, content: bytes) -> None: ...
 
 
-class _Letter(msgspec.Struct, frozen=True, array_like=True):
+class _SecAggMessage(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
-class Offer(_Letter, frozen=True):
+class AdvertisedKey(_SecAggMessage, frozen=True):
     """A device's fresh public key, signed for one order on one model."""
 
     name: Annotated[str, Meta(max_length=256)]
-    badge: Annotated[bytes, Meta(max_length=256)]
+    certificate: Annotated[bytes, Meta(max_length=256)]
     key: bytes
     signature: Signature
 
     @classmethod
-    def of(cls, witness: Witness, key: bytes, terms: bytes) -> "Offer":
-        return cls(witness.name, witness.badge, key, witness.sign(bound("offer", terms, witness.name, key)))
+    def of(cls, authenticator: Authenticator, key: bytes, terms: bytes) -> "AdvertisedKey":
+        return cls(
+            authenticator.name,
+            authenticator.certificate,
+            key,
+            authenticator.sign(bound("offer", terms, authenticator.name, key)),
+        )
 
-    def verify(self, witness: Witness, terms: bytes) -> None:
-        witness.verify(self.name, self.badge, self.signature, bound("offer", terms, self.name, self.key))
+    def verify(self, authenticator: Authenticator, terms: bytes) -> None:
+        authenticator.verify(
+            self.name, self.certificate, self.signature, bound("offer", terms, self.name, self.key)
+        )
 
 
-class Roster(_Letter, frozen=True):
+class CohortKeys(_SecAggMessage, frozen=True):
     """As much of the cohort as one device needs."""
 
     size: Annotated[int, Meta(ge=1, le=MAX_TERMS)]
     groups: list[bytes]  # the hash of each group's offers
-    offers: dict[int, Offer]  # its own and its neighbours', by place
+    offers: dict[int, AdvertisedKey]  # its own and its neighbours', by place
 
 
-class Dealt(_Letter, frozen=True):
+class EncryptedShares(_SecAggMessage, frozen=True):
     """A device's masking key and, by neighbour, a sealed packet that vouches for it and holds any shares."""
 
     key: PublicKey
@@ -74,12 +81,12 @@ def bound(*parts: Any) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(("fedling sum", *parts))).digest()
 
 
-def write(letter: Any) -> bytes:
-    return msgspec.msgpack.encode(letter)
+def write(payload: Any) -> bytes:
+    return msgspec.msgpack.encode(payload)
 
 
-def read(kind: type[T], letter: bytes) -> T:
-    return unpack(_decoder(kind), letter)
+def read(kind: type[T], payload: bytes) -> T:
+    return unpack(_decoder(kind), payload)
 
 
 _decoder = functools.cache(msgspec.msgpack.Decoder)

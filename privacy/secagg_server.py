@@ -9,10 +9,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from ..foundation import Refusal
 from . import masks, shamir
-from .modular_vector import Lanes, LaneShape
-from .neighbours import Graph, cohort_for, least_summed
+from .modular_vector import ModularVector, VectorShape
+from .neighbours import MaskingGraph, cohort_for, least_summed
 from .secagg_client import StepName, survivors_claim
-from .secagg_messages import Dealt, Offer, Roster, Witness, bound, read, write
+from .secagg_messages import AdvertisedKey, Authenticator, CohortKeys, EncryptedShares, bound, read, write
 
 _TAG_BYTES = 16
 
@@ -26,19 +26,19 @@ class TooFew(Exception):
 
 
 @dataclass(frozen=True)
-class Turn:
+class SecAggRound:
     """One step: whom to ask, what to tell each, and what takes each answer or refuses it."""
 
     step: StepName
     names: Collection[str]
-    letter: Callable[[str], bytes]
+    payload: Callable[[str], bytes]
     take: Callable[[str, bytes], None]
 
 
-class SecureSum:
-    def __init__(self, witness: Witness, terms: bytes, shape: LaneShape) -> None:
-        self._witness, self._terms, self._sum = witness, terms, shape.zeros()
-        self._offers: list[Offer] = []
+class SecAggServer:
+    def __init__(self, authenticator: Authenticator, terms: bytes, shape: VectorShape) -> None:
+        self._authenticator, self._terms, self._sum = authenticator, terms, shape.zeros()
+        self._offers: list[AdvertisedKey] = []
         self._cohorts: dict[str, int] = {}  # the smallest that each device joins
         self.unwilling: dict[str, str] = {}  # why, of those left out for that
         self._dealt: dict[int, tuple[bytes, dict[int, bytes]]] = {}  # a key, and packets by recipient
@@ -49,10 +49,10 @@ class SecureSum:
 
     def take_offer(self, name: str, answer: bytes) -> None:
         """Checked here too, so that one bad offer does not make all its neighbours refuse."""
-        offer, least = read(tuple[Offer, int], answer)
+        offer, least = read(tuple[AdvertisedKey, int], answer)
         if offer.name != name:
             raise Refusal("its offer is another device's")
-        offer.verify(self._witness, self._terms)
+        offer.verify(self._authenticator, self._terms)
         self._check_key(offer.key)
         self._offers.append(offer)
         self._cohorts[name] = cohort_for(least)
@@ -73,24 +73,24 @@ class SecureSum:
                 statistics.median_high(self._cohorts.values()),
             )
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> Iterator[SecAggRound]:
         """The steps after the offers. Nothing can be unmasked before the last is taken."""
         secrets.SystemRandom().shuffle(self._offers)
-        self._graph = graph = Graph(len(self._offers))
+        self._graph = graph = MaskingGraph(len(self._offers))
         self._places = {offer.name: place for place, offer in enumerate(self._offers)}
         self._groups = [graph.group_of(first) for first in range(graph.groups)]
         self._need_enough(range(graph.size))
         self._hashes = [bound([self._offers[place] for place in group]) for group in self._groups]
         self._context = bound(self._terms, graph.size, self._hashes)
-        yield Turn("deal", list(self._places), self._roster_for, self._take_dealt)
+        yield SecAggRound("deal", list(self._places), self._roster_for, self._take_dealt)
         self._need_enough(self._dealt)
-        yield Turn("mask", self._names(self._dealt), self._packets_for, self._take_masked)
+        yield SecAggRound("mask", self._names(self._dealt), self._packets_for, self._take_masked)
         self._need_enough(self._survivors)
-        yield Turn("confirm", self.summed, lambda name: write(self._alive(name)), self._take_signature)
+        yield SecAggRound("confirm", self.summed, lambda name: write(self._alive(name)), self._take_signature)
         self._need_enough(self._signatures)
-        yield Turn("reveal", self._names(self._signatures), self._signatures_for, self._take_revealed)
+        yield SecAggRound("reveal", self._names(self._signatures), self._signatures_for, self._take_revealed)
 
-    def total(self) -> Lanes:
+    def total(self) -> ModularVector:
         self._need_enough(self._revealed, in_all=False)
         total, shape = self._sum, self._sum.shape
         for place, secret in self._secrets():
@@ -127,10 +127,10 @@ class SecureSum:
     def _roster_for(self, name: str) -> bytes:
         place = self._places[name]
         offers = {other: self._offers[other] for other in (place, *self._graph.neighbours_of(place))}
-        return write(Roster(self._graph.size, self._hashes, offers))
+        return write(CohortKeys(self._graph.size, self._hashes, offers))
 
     def _take_dealt(self, name: str, answer: bytes) -> None:
-        place, dealt = self._places[name], read(Dealt, answer)
+        place, dealt = self._places[name], read(EncryptedShares, answer)
         neighbours, group = sorted(self._graph.neighbours_of(place)), self._graph.group_of(place)
         sizes = [_TAG_BYTES + 2 * shamir.SHARE_BYTES * (other in group) for other in neighbours]
         if list(map(len, dealt.packets)) != sizes:
@@ -152,7 +152,7 @@ class SecureSum:
 
     def _take_signature(self, name: str, answer: bytes) -> None:
         place, claim = self._places[name], survivors_claim(self._context, self._alive(name))
-        self._witness.verify(name, self._offers[place].badge, answer, claim)
+        self._authenticator.verify(name, self._offers[place].certificate, answer, claim)
         self._signatures[place] = answer
 
     def _signatures_for(self, name: str) -> bytes:

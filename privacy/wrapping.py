@@ -7,7 +7,7 @@ import numpy as np
 MAX_WRAPPED = 0.02
 
 
-class Unsound(Exception):
+class InvalidSum(Exception):
     """A sum that honest devices on a fitting grid would not have given. It is discarded."""
 
 
@@ -19,5 +19,5 @@ def wrapped_share(residues: np.ndarray, bits: int) -> float:
     deviation = math.sqrt(-2 * math.log(max(float(cosines.mean()), 1e-3)))  # as an angle
     wrapped = math.erfc(math.pi / max(deviation, 1e-9) / math.sqrt(2))
     if wrapped > MAX_WRAPPED or np.mean(cosines < math.cos(7 / 8 * math.pi)) > 2 * MAX_WRAPPED:
-        raise Unsound("its sum wrapped around, or a device sent noise")
+        raise InvalidSum("its sum wrapped around, or a device sent noise")
     return wrapped

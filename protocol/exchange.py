@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from .node import Alarms
+from .node import TimerQueue
 
 FIRST_NUDGE_S = 5.0
 ABSENCE_GRACE_S = 5.0
@@ -29,7 +29,7 @@ class Exchange:
         self._deadline_at_s = now_s + deadline_s
         self._absent: set[str] = set()
         self._grace_ends_s = math.inf
-        self._nudges = Alarms()
+        self._nudges = TimerQueue()
         self._unanswered = Counter[str]()
 
     @property

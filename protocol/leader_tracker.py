@@ -12,7 +12,7 @@ from .messages import Announce
 PROBATION_S = 3.0
 
 
-class Allegiance:
+class LeaderTracker:
     def __init__(self) -> None:
         self.leader: Announce | None = None
         self.has_answered = False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..foundation import FedlingError, Refusal
 from . import frames
 from .identity import COORDINATOR, Identity
-from .leader_tracker import Allegiance
+from .leader_tracker import LeaderTracker
 from .messages import MAX_HARDWARE_CHARACTERS, Announce, Dismiss, Message, Rejoin, Standing, Status, Welcome
 from .node import Connected, Event, Publish, Received, Timer
 from .refusal_log import RefusalLog, printable
@@ -22,7 +22,7 @@ LEADER = "coordinator"  # its name in `transfers`
 
 
 @dataclass(frozen=True)
-class Parted:
+class RunEnded:
     """The run finished, or its coordinator started anew. Work in hand is void."""
 
     finished: bool  # and this node took part
@@ -42,20 +42,20 @@ class Membership:
         self._identity, self._standing, self._rng, self._log = identity, standing, rng, log
         self._topics, self._hardware = identity.broker.topics, hardware[:MAX_HARDWARE_CHARACTERS]
         self.up, self._down = self._topics.up(identity.name), self._topics.down(identity.name)
-        self._allegiance = Allegiance()
+        self._leader_tracker = LeaderTracker()
         self.epoch = self._session = b""
         self._counter = self._connections = self._greeted_after = 0
         self._status_at_s, self._retry_s = math.inf, FIRST_RETRY_S
 
     @property
     def leader(self) -> Announce | None:
-        return self._allegiance.leader
+        return self._leader_tracker.leader
 
     @property
     def wake_at_s(self) -> float:
-        return min(self._status_at_s, self._allegiance.switch_at_s, self.transfers.wake_at_s)
+        return min(self._status_at_s, self._leader_tracker.switch_at_s, self.transfers.wake_at_s)
 
-    def handle(self, event: Event, now_s: float) -> Parted | frames.Signed | Delivery | None:
+    def handle(self, event: Event, now_s: float) -> RunEnded | frames.Signed | Delivery | None:
         """Returns a verified message of the coordinator, or one whose last chunk has now come."""
         match event:
             case Connected():
@@ -80,7 +80,9 @@ class Membership:
 
     def status(self, *, asked: bool) -> bytes:
         self._counter += 1
-        introduction = (None, "") if self._allegiance.has_answered else (self._identity.card, self._hardware)
+        introduction = (
+            (None, "") if self._leader_tracker.has_answered else (self._identity.card, self._hardware)
+        )
         key = self._identity.keys.verifying_key
         return self.signed(
             Status(
@@ -95,10 +97,10 @@ class Membership:
         outbox, self.outbox = self.outbox, []
         return outbox
 
-    def _tick(self, now_s: float) -> Parted | None:
+    def _tick(self, now_s: float) -> RunEnded | None:
         self.transfers.tick(now_s)
-        if now_s >= self._allegiance.switch_at_s:
-            self._allegiance.switch()
+        if now_s >= self._leader_tracker.switch_at_s:
+            self._leader_tracker.switch()
             return self._follow(now_s)
         if now_s >= self._status_at_s:
             self.outbox.append(Publish(self.up, self.status(asked=False)))
@@ -106,11 +108,11 @@ class Membership:
             self._retry_s = min(2 * self._retry_s, HEARTBEAT_S)
         return None
 
-    def _follow(self, now_s: float) -> Parted | None:
+    def _follow(self, now_s: float) -> RunEnded | None:
         leader, parted = self.leader, None
         assert leader
         if leader.epoch != self.epoch or leader.finished:
-            parted = Parted(leader.epoch == self.epoch and self._allegiance.has_answered)
+            parted = RunEnded(leader.epoch == self.epoch and self._leader_tracker.has_answered)
             self._status_at_s = math.inf
             self.transfers.clear()
         if leader.epoch != self.epoch:
@@ -119,7 +121,7 @@ class Membership:
         self.greet(now_s)
         return parted
 
-    def _receive(self, event: Received, now_s: float) -> Parted | frames.Signed | Delivery | None:
+    def _receive(self, event: Received, now_s: float) -> RunEnded | frames.Signed | Delivery | None:
         leader = self.leader
         if event.topic == self._topics.announcement and event.payload:
             return self._hear_announcement(event.payload, now_s)
@@ -137,13 +139,13 @@ class Membership:
                 self.transfers.serve(LEADER, frame)
         return None
 
-    def _hear_announcement(self, frame: bytes, now_s: float) -> Parted | None:
+    def _hear_announcement(self, frame: bytes, now_s: float) -> RunEnded | None:
         if frame[0] != frames.VERSION:
             self.outbox.append(Publish(self.up, frames.GONE))  # so that the other end can name both too
         announce = frames.parse_announcement(self._topics.announcement, frame)
         self._identity.check(COORDINATOR, announce.verifying_key, announce.card)
-        was_on_probation = self._allegiance.switch_at_s < math.inf
-        if self._allegiance.hear(announce, now_s):
+        was_on_probation = self._leader_tracker.switch_at_s < math.inf
+        if self._leader_tracker.hear(announce, now_s):
             return self._follow(now_s)
         if was_on_probation:
             return None
@@ -159,10 +161,10 @@ class Membership:
             self._session = os.urandom(8)
             self.greet(now_s)
             return None
-        if not self._allegiance.has_answered:
+        if not self._leader_tracker.has_answered:
             self._log.info("Joined run %s as %r.", leader.run.hex(), self._identity.name)
-            self._allegiance.answered()
+            self._leader_tracker.answered()
         if isinstance(signed.message, Welcome) and signed.message.counter > self._greeted_after:
-            self._allegiance.answered()
+            self._leader_tracker.answered()
             self._status_at_s, self._retry_s = now_s + HEARTBEAT_S * self._rng.uniform(1, 1.5), FIRST_RETRY_S
         return None if isinstance(signed.message, Welcome) else signed

@@ -26,7 +26,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from ..foundation import FedlingError
 from .broker import Broker
-from .node import Alarms, Connected, Disconnected, Done, Event, Job, Node, Received, Timer
+from .node import Connected, Disconnected, Done, Event, Job, Node, Received, Timer, TimerQueue
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class MqttDriver:
         self._events: deque[tuple[_Link, Event]] = deque()
         self._jobs: queue.SimpleQueue[tuple[_Link, Job] | None] = queue.SimpleQueue()
         self._job_error: BaseException | None = None
-        self._wakeups, self._upkeep = Alarms(), Alarms()
+        self._wakeups, self._upkeep = TimerQueue(), TimerQueue()
         self._selector = selectors.DefaultSelector()
         self._bell, self._ringer = socket.socketpair()
         self._stopped = False

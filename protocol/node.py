@@ -93,7 +93,7 @@ class Node(Protocol):
         """The driver is ending: have a running job return soon, if it can."""
 
 
-class Alarms:
+class TimerQueue:
     """The earliest wake-up of each of many keys, in time order."""
 
     def __init__(self) -> None:

@@ -16,23 +16,23 @@ _REMEMBERED = 4096
 Verify = Callable[[bytes, bytes, bytes], None]
 
 
-class Badges:
+class PeerCertificates:
     """A badge is a verifying key and the fleet's card for it."""
 
     def __init__(self, identity: Identity, verify: Verify = verify) -> None:
         self._identity, self.name, self._verify = identity, identity.name, verify
-        self.badge = msgspec.msgpack.encode((identity.keys.verifying_key, identity.card))
+        self.certificate = msgspec.msgpack.encode((identity.keys.verifying_key, identity.card))
         self._key_of = functools.lru_cache(_REMEMBERED)(self._checked_key)
 
     def sign(self, content: bytes) -> bytes:
         return self._identity.keys.sign(content)
 
-    def verify(self, name: str, badge: bytes, signature: bytes, content: bytes) -> None:
-        self._verify(self._key_of(name, badge), signature, content)
+    def verify(self, name: str, certificate: bytes, signature: bytes, content: bytes) -> None:
+        self._verify(self._key_of(name, certificate), signature, content)
 
-    def _checked_key(self, name: str, badge: bytes) -> bytes:
+    def _checked_key(self, name: str, certificate: bytes) -> bytes:
         if name.startswith(STAFF_MARK):  # whose keys the coordinator's machine holds
             raise Refusal(f"{name[:64]!r} is no device")
-        key, card = unpack(_BADGE, badge)
+        key, card = unpack(_BADGE, certificate)
         self._identity.check(name, key, card)
         return key

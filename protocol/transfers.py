@@ -15,7 +15,7 @@ from ..foundation import Refusal
 from . import frames
 from .frames import CHUNK_BYTES, Part
 from .messages import Message
-from .node import Alarms
+from .node import TimerQueue
 
 FIRST_WINDOW_CHUNKS = 2
 WINDOW_CHUNKS = 8
@@ -65,13 +65,13 @@ class Transfers:
         self._offers: dict[str, dict[bytes, memoryview]] = {}
         self._active: dict[str, _Incoming] = {}
         self._queued: dict[str, _Incoming] = {}
-        self._alarms = Alarms()
+        self._timers = TimerQueue()
         self._outbox: Frames = []
         self._served = Counter[str]()  # chunks of each offer
 
     @property
     def wake_at_s(self) -> float:
-        return self._alarms.next_s
+        return self._timers.next_s
 
     def take_frames(self) -> Frames:
         outbox, self._outbox = self._outbox, []
@@ -149,7 +149,7 @@ class Transfers:
             self._pull(peer, incoming, now_s)
 
     def tick(self, now_s: float) -> None:
-        for peer in self._alarms.pop_due(now_s):
+        for peer in self._timers.pop_due(now_s):
             incoming = self._active.pop(peer)
             incoming.retry_s = min(2 * incoming.retry_s, LAST_RETRY_S)
             incoming.wanted.clear()
@@ -162,12 +162,12 @@ class Transfers:
 
     def stop_receiving(self, peer: str, now_s: float) -> None:
         self._queued.pop(peer, None)
-        self._alarms.set(peer, math.inf)
+        self._timers.set(peer, math.inf)
         if self._active.pop(peer, None):
             self._admit(now_s)
 
     def clear(self) -> None:
-        self._offers, self._active, self._queued, self._alarms = {}, {}, {}, Alarms()
+        self._offers, self._active, self._queued, self._timers = {}, {}, {}, TimerQueue()
         self._outbox, self._served = [], Counter()
 
     def _admit(self, now_s: float) -> None:
@@ -178,7 +178,7 @@ class Transfers:
             self._pull(peer, self._active[peer], now_s)
 
     def _pull(self, peer: str, incoming: _Incoming, now_s: float) -> None:
-        self._alarms.set(peer, now_s + incoming.retry_s)
+        self._timers.set(peer, now_s + incoming.retry_s)
         if len(incoming.wanted) > incoming.window // 2:
             return
         window = itertools.islice(incoming.missing, incoming.window)

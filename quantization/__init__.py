@@ -1,41 +1,41 @@
 """Updates up and models down, as few and small integers."""
 
 from . import steps
-from .codecs import AnyUplink
+from .codecs import AnyUpdateCodec
 from .dropout import SubModel, cut
-from .grid import Space
+from .grid import ModelBasis
 from .importance import IMPORTANCE
-from .layout import Delta, Layout, length
-from .model_publisher import Downlink, Pace, Progress
+from .layout import Delta, Layout, l2_norm
+from .model_publisher import ModelPublisher, RoundInfo, ServerStep
 from .origin import decode_origin
 from .patch_history import Patch, PatchHistory
 from .presets import PRESETS, Compression, auto
 from .published_model import Model, apply_patch
-from .update_codec import Float32Uplink, Trained, Uplink, floats
+from .update_codec import Float32Codec, RawUpdate, UpdateCodec, floats
 
 __all__ = [
     "IMPORTANCE",
     "PRESETS",
-    "AnyUplink",
+    "AnyUpdateCodec",
     "Compression",
     "Delta",
-    "Downlink",
-    "Float32Uplink",
+    "Float32Codec",
     "Layout",
     "Model",
-    "Pace",
+    "ModelBasis",
+    "ModelPublisher",
     "Patch",
     "PatchHistory",
-    "Progress",
-    "Space",
+    "RawUpdate",
+    "RoundInfo",
+    "ServerStep",
     "SubModel",
-    "Trained",
-    "Uplink",
+    "UpdateCodec",
     "apply_patch",
     "auto",
     "cut",
     "decode_origin",
     "floats",
-    "length",
+    "l2_norm",
     "steps",
 ]

@@ -2,6 +2,8 @@
 
 from .baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
 from .pruning import Carried, Sampled
-from .update_codec import Float32Uplink
+from .update_codec import Float32Codec
 
-AnyUplink = Float32Uplink | Sampled | Carried | Float16 | EightBit | Qsgd | TopK | SparseTernary | EliasGamma
+AnyUpdateCodec = (
+    Float32Codec | Sampled | Carried | Float16 | EightBit | Qsgd | TopK | SparseTernary | EliasGamma
+)

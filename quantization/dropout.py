@@ -19,7 +19,7 @@ class SubModel(msgspec.Struct, frozen=True, array_like=True):
 
 
 @dataclass(frozen=True)
-class Cut:
+class SubModelIndex:
     """A sub-model's weights within the whole model's."""
 
     indices: np.ndarray
@@ -51,7 +51,7 @@ def hidden_layers(layout: Layout) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=2)
-def cut(sub_model: SubModel, layout: Layout) -> Cut:
+def cut(sub_model: SubModel, layout: Layout) -> SubModelIndex:
     shapes = layout.sides
     rows, columns = ([np.arange(shape[axis]) for shape in shapes] for axis in (0, 1))
     gains = np.ones(len(shapes), np.float32)
@@ -71,4 +71,4 @@ def cut(sub_model: SubModel, layout: Layout) -> Cut:
         for start, shape, of_rows, of_columns in zip(layout.starts, shapes, rows, columns, strict=True)
     ]
     kept_shapes = tuple(zip(map(len, rows), map(len, columns), strict=True))
-    return Cut(np.concatenate(indices), Layout(kept_shapes, layout.state_size), gains)
+    return SubModelIndex(np.concatenate(indices), Layout(kept_shapes, layout.state_size), gains)

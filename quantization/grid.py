@@ -9,13 +9,13 @@ import numpy as np
 from . import steps
 from .dropout import SubModel, cut
 from .layout import Layout, Matrix
-from .low_rank import Terms
+from .low_rank import LowRankFactors
 from .rounding import MAX_LEVEL
 
 RANK = 16
 
 
-class Grid(msgspec.Struct, frozen=True):
+class QuantizedWeights(msgspec.Struct, frozen=True):
     """Integers laid out as `Space.parts`, and the code of each part's step."""
 
     codes: np.ndarray
@@ -23,7 +23,9 @@ class Grid(msgspec.Struct, frozen=True):
     sub_model: SubModel | None = None  # all other levels are zero
 
     @classmethod
-    def compact(cls, codes: np.ndarray, levels: np.ndarray, sub_model: SubModel | None = None) -> "Grid":
+    def compact(
+        cls, codes: np.ndarray, levels: np.ndarray, sub_model: SubModel | None = None
+    ) -> "QuantizedWeights":
         largest = max(int(levels.max()), -int(levels.min()))
         return cls(codes, levels.astype(np.min_scalar_type(-largest - 1)), sub_model)
 
@@ -55,16 +57,16 @@ class Factors:
     def right_parts(self) -> slice:
         return slice(self.left_part + 1, self.left_part + 1 + self.rank)
 
-    def terms(self, codes: np.ndarray, levels: np.ndarray, parts: Layout) -> Terms:
+    def terms(self, codes: np.ndarray, levels: np.ndarray, parts: Layout) -> LowRankFactors:
         """Its factors are views of `levels`."""
         left = parts.slices[self.left_part]
         right = levels[left.stop : left.stop + self.rank * self.matrix.columns]
         shifts = (-codes[self.right_parts] // 4).astype(np.int32)
-        return Terms(levels[left].reshape(self.rank, -1), right.reshape(self.rank, -1), shifts)
+        return LowRankFactors(levels[left].reshape(self.rank, -1), right.reshape(self.rank, -1), shifts)
 
 
 @dataclass(frozen=True)
-class Space:
+class ModelBasis:
     """What all versions of one run's model share."""
 
     layout: Layout
@@ -86,8 +88,10 @@ class Space:
             shapes += [(factors.rank, factors.matrix.rows), *[(factors.matrix.columns,)] * factors.rank]
         return Layout(tuple(shapes))
 
-    def zero(self) -> Grid:
-        return Grid(np.zeros(len(self.parts.shapes), np.int64), np.zeros(self.parts.size, np.int8))
+    def zero(self) -> QuantizedWeights:
+        return QuantizedWeights(
+            np.zeros(len(self.parts.shapes), np.int64), np.zeros(self.parts.size, np.int8)
+        )
 
     def offsets(self, codes: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """How far each weight lies from the origin."""
@@ -101,7 +105,7 @@ class Space:
                 factors.matrix.of(offsets)[...] += product
         return offsets
 
-    def weights(self, grid: Grid) -> np.ndarray:
+    def weights(self, grid: QuantizedWeights) -> np.ndarray:
         weights = self.offsets(grid.codes, grid.levels)
         weights += self.origin
         return cut(grid.sub_model, self.layout).masked(weights) if grid.sub_model else weights
@@ -110,7 +114,9 @@ class Space:
         """The levels that a patch covers."""
         return cut(sub_model, self.layout).indices if sub_model else slice(None)
 
-    def grid_of(self, codes: np.ndarray, sent_levels: np.ndarray, sub_model: SubModel | None) -> Grid:
+    def grid_of(
+        self, codes: np.ndarray, sent_levels: np.ndarray, sub_model: SubModel | None
+    ) -> QuantizedWeights:
         if sub_model:
             sent_levels = cut(sub_model, self.layout).placed(sent_levels, np.zeros(self.parts.size, np.int32))
-        return Grid.compact(codes, sent_levels, sub_model)
+        return QuantizedWeights.compact(codes, sent_levels, sub_model)

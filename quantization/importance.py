@@ -6,15 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from .layout import Layout
-from .update_codec import Trained
+from .update_codec import RawUpdate
 
 
-def magnitude(trained: Trained, layout: Layout) -> np.ndarray:
+def magnitude(trained: RawUpdate, layout: Layout) -> np.ndarray:
     """An entry matters as much as it is large, wherever it is. This gives the least squared error."""
     return np.ones(len(layout.shapes))
 
 
-def attention(trained: Trained, layout: Layout) -> np.ndarray:
+def attention(trained: RawUpdate, layout: Layout) -> np.ndarray:
     """Shares out the bits by a softmax, at temperature 2, of the logarithms of the layers' mean changes.
 
     Quiet layers then still get some, which matters when the server's optimizer rescales each weight.
@@ -22,11 +22,11 @@ def attention(trained: Trained, layout: Layout) -> np.ndarray:
     return _bounded(layout.means(np.abs(trained.update))) ** 0.5
 
 
-def sensitivity(trained: Trained, layout: Layout) -> np.ndarray:
+def sensitivity(trained: RawUpdate, layout: Layout) -> np.ndarray:
     """Finer steps where the loss reacts more strongly, judged by one more gradient. Also tempered."""
     if trained.gradient is None or not np.isfinite(gradient := trained.gradient()).all():
         return magnitude(trained, layout)
-    return _bounded(layout.spreads(gradient)) ** -0.5
+    return _bounded(layout.rms(gradient)) ** -0.5
 
 
 def _bounded(scores: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ def _bounded(scores: np.ndarray) -> np.ndarray:
 
 
 # A score's place in this table is its number on the wire.
-IMPORTANCE: dict[str, Callable[[Trained, Layout], np.ndarray]] = {
+IMPORTANCE: dict[str, Callable[[RawUpdate, Layout], np.ndarray]] = {
     "magnitude": magnitude,
     "attention": attention,
     "sensitivity": sensitivity,

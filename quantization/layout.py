@@ -78,9 +78,9 @@ class Layout:
     def tensor_of_block(self) -> np.ndarray:
         return np.searchsorted(self.starts, self.blocks.starts, side="right") - 1
 
-    def spreads(self, vector: np.ndarray) -> np.ndarray:
+    def rms(self, vector: np.ndarray) -> np.ndarray:
         """The root mean square of each tensor."""
-        return np.array([length(vector[part]) for part in self.slices]) / np.sqrt(self.sizes)
+        return np.array([l2_norm(vector[part]) for part in self.slices]) / np.sqrt(self.sizes)
 
     def means(self, vector: np.ndarray) -> np.ndarray:
         """The mean of each tensor."""
@@ -130,7 +130,7 @@ class Delta:
         return vector
 
 
-def length(vector: np.ndarray) -> float:
+def l2_norm(vector: np.ndarray) -> float:
     """The Euclidean norm, also where float32 squares would overflow or vanish."""
     with np.errstate(over="ignore"):
         squares = float(np.einsum("i,i", vector, vector))

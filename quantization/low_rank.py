@@ -20,7 +20,7 @@ _POWER_ITERATIONS = 2
 
 
 @dataclass(frozen=True)
-class Terms:
+class LowRankFactors:
     """The matrix sum over j of outer(left[j], right[j]) / 2**shifts[j]. All three hold whole numbers."""
 
     left: np.ndarray
@@ -31,15 +31,15 @@ class Terms:
         """In float64 this is exact within the limits above, so every processor gets the same bits."""
         return np.dot(self.left.astype(dtype).T, np.ldexp(self.right.astype(dtype), -self.shifts[:, None]))
 
-    def only(self, chosen: np.ndarray) -> "Terms":
-        return Terms(self.left[chosen], self.right[chosen], self.shifts[chosen])
+    def only(self, chosen: np.ndarray) -> "LowRankFactors":
+        return LowRankFactors(self.left[chosen], self.right[chosen], self.shifts[chosen])
 
 
 def rounded_factor(values: np.ndarray, threshold: float = THRESHOLD) -> np.ndarray:
     return np.clip(dead_zone(values, threshold), -MAX_FACTOR, MAX_FACTOR)
 
 
-def find_terms(matrix: np.ndarray, rank: int, rng: np.random.Generator) -> Terms:
+def find_terms(matrix: np.ndarray, rank: int, rng: np.random.Generator) -> LowRankFactors:
     """Up to `rank` terms that are worth their bits, for a matrix that is measured in steps."""
     strengths, directions = _strongest_directions(matrix, rank, rng)
     # At this length, one unit of either factor moves the matrix by about one step.
@@ -51,7 +51,7 @@ def find_terms(matrix: np.ndarray, rank: int, rng: np.random.Generator) -> Terms
     left = rounded_factor(np.linalg.solve(gram + 1e-4 * np.eye(len(gram), dtype=np.float32), along))
     removed = 2 * (left * along).sum(axis=1) - (left * left).sum(axis=1) * gram.diagonal()
     worth = removed > _ERROR_PER_BIT * (_bits(left) + _bits(right) + 8)
-    return Terms(left, right, shifts).only(worth)
+    return LowRankFactors(left, right, shifts).only(worth)
 
 
 def _strongest_directions(

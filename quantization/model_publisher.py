@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .grid import Space
+from .grid import ModelBasis
 from .layout import Layout
 from .origin import ZERO_ORIGIN
 from .published_model import Model
@@ -14,7 +14,7 @@ Memory = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Pace:
+class RoundInfo:
     """Where the run stands."""
 
     round: int
@@ -30,17 +30,17 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Progress:
+class ServerStep:
     """What a round did."""
 
     weights: np.ndarray  # where it ended
     change: np.ndarray  # of the trainable ones
     update: np.ndarray  # the devices' mean, from which the server's optimizer made that change
-    pace: Pace
+    pace: RoundInfo
 
 
 @dataclass(frozen=True)
-class Downlink:
+class ModelPublisher:
     """Publishes the weights as they are. Other downlinks override its steps."""
 
     def origin(
@@ -49,14 +49,14 @@ class Downlink:
         """What each device downloads once, and the weights to start from."""
         return ZERO_ORIGIN, weights
 
-    def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
+    def first(self, weights: np.ndarray, basis: ModelBasis) -> tuple[Memory, Model]:
         return {}, Model(weights)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: Progress, space: Space
+        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
-        return self.first(progress.weights, space)
+        return self.first(progress.weights, basis)
 
-    def for_training(self, model: Model, pace: Pace, space: Space) -> Model:
+    def for_training(self, model: Model, pace: RoundInfo, basis: ModelBasis) -> Model:
         """What this round's devices get of the published model."""
         return model

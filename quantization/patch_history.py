@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .grid import Space
+from .grid import ModelBasis
 from .published_model import Model, apply_patch, make_partial_patch, make_patch
 
 MAX_HISTORY_BYTES = 128 * 1024 * 1024
@@ -20,8 +20,8 @@ class Patch:
 
 
 class PatchHistory:
-    def __init__(self, space: Space, max_bytes: int = MAX_HISTORY_BYTES) -> None:
-        self._space = space
+    def __init__(self, basis: ModelBasis, max_bytes: int = MAX_HISTORY_BYTES) -> None:
+        self._basis = basis
         self._max_bytes = max_bytes
         self._bases: dict[bytes, Model] = {}  # without their weights, oldest first
         self._target: Model | None = None
@@ -38,17 +38,17 @@ class PatchHistory:
 
     def patch_from(self, held: bytes, max_bytes: float = math.inf) -> Patch:
         """For a device that holds `held`. If the whole patch is too long, one that goes part of the way."""
-        target, space = self._target, self._space
+        target, basis = self._target, self._basis
         assert target is not None
         name = held if held in self._bases or held == target.digest else b""
         base = self._bases.get(name)
         if (name, math.inf) not in self._patches:
-            self._patches[name, math.inf] = Patch(name, make_patch(base, target, space), target.digest)
+            self._patches[name, math.inf] = Patch(name, make_patch(base, target, basis), target.digest)
         if len((whole := self._patches[name, math.inf]).content) <= max(max_bytes, 0):
             return whole
         if (name, max_bytes) not in self._patches:
-            content = make_partial_patch(base, target, space, max(int(max_bytes), 0))
-            self._keep(result := apply_patch(base, content, space))
+            content = make_partial_patch(base, target, basis, max(int(max_bytes), 0))
+            self._keep(result := apply_patch(base, content, basis))
             self._patches[name, max_bytes] = Patch(name, content, result.digest)
         return self._patches[name, max_bytes]
 

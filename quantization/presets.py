@@ -4,34 +4,34 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .codecs import AnyUplink
+from .codecs import AnyUpdateCodec
 from .importance import IMPORTANCE
 from .layout import Layout
-from .model_publisher import Downlink, Pace
+from .model_publisher import ModelPublisher, RoundInfo
 from .pruning import Carried, Sampled
-from .tracking import TrackingDownlink, precision_for
-from .update_codec import Float32Uplink
+from .tracking import TrackingPublisher, precision_for
+from .update_codec import Float32Codec
 
 
 @dataclass(frozen=True)
 class Compression:
-    uplink: Callable[[Layout, Pace], AnyUplink]
-    downlink: Downlink
+    uplink: Callable[[Layout, RoundInfo], AnyUpdateCodec]
+    downlink: ModelPublisher
 
 
 def auto(coarseness: float = 1.0, importance: str | None = None, dropout: float = 0.0) -> Compression:
     """Chooses the codec by how often devices return, and each step by the scale of what it codes."""
 
-    def uplink(layout: Layout, pace: Pace) -> AnyUplink:
+    def uplink(layout: Layout, pace: RoundInfo) -> AnyUpdateCodec:
         often = pace.often
         step = coarseness * (4 if often else 4.75 if pace.adaptive else 16) * precision_for(layout, pace)
         score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))
         return (Carried if often else Sampled)(round(4 * math.log2(step)), importance=score)
 
-    return Compression(uplink, TrackingDownlink(coarseness, dropout))
+    return Compression(uplink, TrackingPublisher(coarseness, dropout))
 
 
 PRESETS = {
     "auto": auto(),
-    "none": Compression(lambda _layout, _pace: Float32Uplink(), Downlink()),
+    "none": Compression(lambda _layout, _pace: Float32Codec(), ModelPublisher()),
 }

@@ -13,8 +13,8 @@ from ..foundation import Refusal, unpack
 from . import entropy_coding, rotation, rounding, steps
 from .importance import IMPORTANCE
 from .layout import Delta, Layout
-from .low_rank import MAX_SHIFT, Terms, find_terms
-from .update_codec import Trained, Uplink
+from .low_rank import MAX_SHIFT, LowRankFactors, find_terms
+from .update_codec import RawUpdate, UpdateCodec
 
 MAX_RANK = 8
 MAX_COARSENESS = 96
@@ -24,7 +24,7 @@ _Seed = Annotated[bytes, Meta(max_length=rotation.SEED_BYTES)]
 _CODED = msgspec.msgpack.Decoder(tuple[steps.Differences, tuple[_Shifts, ...], _Seed, bytes])
 
 
-class _Pruned(Uplink, frozen=True):
+class _Pruned(UpdateCodec, frozen=True):
     coarseness: Annotated[int, Meta(ge=-64, le=MAX_COARSENESS)]  # the step's code, in typical entries
     rank: Annotated[int, Meta(ge=0, le=MAX_RANK)] = 4
     importance: Annotated[int, Meta(ge=0, lt=len(IMPORTANCE))] = 0
@@ -41,11 +41,11 @@ class _Pruned(Uplink, frozen=True):
         coarseness = self.coarseness + max(1, round(2 * np.log2(excess)))
         return msgspec.structs.replace(self, coarseness=coarseness) if coarseness <= MAX_COARSENESS else None
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         return self._encode(trained, layout, rng)[0]
 
     def _encode(
-        self, trained: Trained, layout: Layout, rng: np.random.Generator
+        self, trained: RawUpdate, layout: Layout, rng: np.random.Generator
     ) -> tuple[bytes, np.ndarray, Delta, np.ndarray]:
         """The coded update; then, in steps, what its terms left and its entries; then the steps."""
         relative = list(IMPORTANCE.values())[self.importance](trained, layout)
@@ -82,13 +82,15 @@ class _Pruned(Uplink, frozen=True):
         update = np.zeros(layout.size, np.float32)
         update[entries.indices] = entries.values
         if seed:
-            rotation.turn_back(update, seed, layout)
+            rotation.unrotate(update, seed, layout)
         for matrix, of_terms in ranked:
             rank = len(of_terms)
             left, right, factors = np.split(
                 factors, [rank * matrix.rows, rank * (matrix.rows + matrix.columns)]
             )
-            terms = Terms(left.reshape(rank, -1), right.reshape(rank, -1), np.array(of_terms, np.int32))
+            terms = LowRankFactors(
+                left.reshape(rank, -1), right.reshape(rank, -1), np.array(of_terms, np.int32)
+            )
             matrix.of(update)[...] += terms.product()
         return Delta.dense(layout.scale(update, sizes))
 
@@ -100,7 +102,7 @@ class Sampled(_Pruned, frozen=True, tag=1):
         return float(np.average(layout.means(np.abs(update)) / relative, weights=layout.sizes))
 
     def _prune(self, values: np.ndarray, layout: Layout, rng: np.random.Generator) -> tuple[bytes, Delta]:
-        return rotation.turn_and_prune(values, layout, rng)
+        return rotation.rotate_and_prune(values, layout, rng)
 
 
 class Carried(_Pruned, frozen=True, tag=2):
@@ -109,14 +111,14 @@ class Carried(_Pruned, frozen=True, tag=2):
     carries_error: ClassVar[bool] = True
 
     def encode_leaving(
-        self, trained: Trained, layout: Layout, rng: np.random.Generator
+        self, trained: RawUpdate, layout: Layout, rng: np.random.Generator
     ) -> tuple[bytes, np.ndarray]:
         coded, left_over, entries, sizes = self._encode(trained, layout, rng)
         left_over[entries.indices] -= entries.values.astype(np.float32)
         return coded, layout.scale(left_over, sizes)
 
     def _typical(self, update: np.ndarray, relative: np.ndarray, layout: Layout) -> float:
-        return float(np.average((layout.spreads(update) / relative) ** 2, weights=layout.sizes)) ** 0.5
+        return float(np.average((layout.rms(update) / relative) ** 2, weights=layout.sizes)) ** 0.5
 
     def _prune(self, values: np.ndarray, layout: Layout, rng: np.random.Generator) -> tuple[bytes, Delta]:
         return b"", rounding.sparse_dead_zone(values, 0.7)

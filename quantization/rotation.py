@@ -20,7 +20,7 @@ _GROUP_SIZES = range(64, 15, -1)
 _HIGHEST_THRESHOLD = 2.0  # in deviations of the group; few groups of 16 have an entry much beyond it
 
 
-def turn_and_prune(values: np.ndarray, layout: Layout, rng: np.random.Generator) -> tuple[bytes, Delta]:
+def rotate_and_prune(values: np.ndarray, layout: Layout, rng: np.random.Generator) -> tuple[bytes, Delta]:
     """The rotations' seed, and whole numbers for values that are measured in steps.
 
     Tensors whose rows cannot be cut into groups are rounded at random instead.
@@ -38,7 +38,7 @@ def turn_and_prune(values: np.ndarray, layout: Layout, rng: np.random.Generator)
     return seed, Delta(np.concatenate(indices), np.concatenate(levels))
 
 
-def turn_back(values: np.ndarray, seed: bytes, layout: Layout) -> None:
+def unrotate(values: np.ndarray, seed: bytes, layout: Layout) -> None:
     for tensor, turn in _rotations(seed, layout).items():
         groups = values[layout.slices[tensor]].reshape(-1, len(turn))
         groups[...] = groups @ turn.T

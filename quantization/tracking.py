@@ -7,10 +7,10 @@ import numpy as np
 from ..foundation import FedlingError
 from . import steps
 from .dropout import SubModel, hidden_layers
-from .grid import Factors, Grid, Space
+from .grid import Factors, ModelBasis, QuantizedWeights
 from .layout import Layout
-from .low_rank import MAX_FACTOR, MAX_SHIFT, Terms, find_terms
-from .model_publisher import Downlink, Memory, Pace, Progress
+from .low_rank import MAX_FACTOR, MAX_SHIFT, LowRankFactors, find_terms
+from .model_publisher import Memory, ModelPublisher, RoundInfo, ServerStep
 from .origin import encode_origin
 from .published_model import Model
 from .rounding import MAX_LEVEL, dead_zone, sparse_dead_zone
@@ -22,7 +22,7 @@ _STEP_SLACK = 2.4
 
 
 @dataclass(frozen=True)
-class TrackingDownlink(Downlink):
+class TrackingPublisher(ModelPublisher):
     coarseness: float = 1.0  # scales every step
     dropout: float = 0.0  # the share of hidden units that a round leaves out
 
@@ -31,61 +31,63 @@ class TrackingDownlink(Downlink):
     ) -> tuple[bytes, np.ndarray]:
         return encode_origin(weights, layout, fresh, seed)
 
-    def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
-        if self.dropout and not hidden_layers(space.layout):
+    def first(self, weights: np.ndarray, basis: ModelBasis) -> tuple[Memory, Model]:
+        if self.dropout and not hidden_layers(basis.layout):
             raise FedlingError(
                 "This model has no hidden layer to drop units of. Remove [compression] dropout."
             )
-        return {}, Model.on_grid(space.zero(), weights[space.layout.size :], space)
+        return {}, Model.on_grid(basis.zero(), weights[basis.layout.size :], basis)
 
-    def for_training(self, model: Model, pace: Pace, space: Space) -> Model:
+    def for_training(self, model: Model, pace: RoundInfo, basis: ModelBasis) -> Model:
         if not self.dropout or model.grid is None:
             return model
         sub_model = SubModel(round(100 * (1 - self.dropout)), pace.round)
-        grid = space.grid_of(model.grid.codes, model.grid.levels[space.sent(sub_model)], sub_model)
-        return Model.on_grid(grid, model.weights[space.layout.size :], space)
+        grid = basis.grid_of(model.grid.codes, model.grid.levels[basis.sent(sub_model)], sub_model)
+        return Model.on_grid(grid, model.weights[basis.layout.size :], basis)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: Progress, space: Space
+        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
         assert previous.grid is not None
-        layout, blocks = space.layout, space.layout.blocks
+        layout, blocks = basis.layout, basis.layout.blocks
         latest = {
-            "change": blocks.spreads(progress.change) ** 2,
-            "update": blocks.spreads(progress.update) ** 2,
+            "change": blocks.rms(progress.change) ** 2,
+            "update": blocks.rms(progress.update) ** 2,
         }
         slack = _STEP_SLACK if memory else 0
         memory = {key: _MEMORY * memory.get(key, now) + (1 - _MEMORY) * now for key, now in latest.items()}
 
         ideal, count = previous.grid.codes.copy(), len(blocks.shapes)
-        ideal[:count] = steps.nearest_codes(self._steps(memory, progress, space))
-        for factors in space.factors:
+        ideal[:count] = steps.nearest_codes(self._steps(memory, progress, basis))
+        for factors in basis.factors:
             ideal[factors.left_part] = np.median(
                 ideal[:count][layout.tensor_of_block == factors.matrix.tensor]
             )
         codes = np.where(np.abs(ideal - previous.grid.codes) > slack, ideal, previous.grid.codes)
-        levels = previous.grid.rescaled(codes, space.parts)
-        for factors in space.factors:
-            _balance(factors, codes, levels, space)
+        levels = previous.grid.rescaled(codes, basis.parts)
+        for factors in basis.factors:
+            _balance(factors, codes, levels, basis)
 
         # A device that comes every round pays for each level that flickers, so levels then wait longer.
         threshold = 0.5 + 0.1 * progress.pace.participation
-        error = progress.weights[: layout.size] - space.origin - space.offsets(codes, levels)
+        error = progress.weights[: layout.size] - basis.origin - basis.offsets(codes, levels)
         rng, sizes = np.random.default_rng(progress.pace.round), steps.sizes_of(codes)
         # Terms pay where patches are sparse. In the dense ones of rare devices they leave the rest lagging.
-        for factors in space.factors if progress.pace.often and not self.dropout else ():
-            terms, of_matrix = factors.terms(codes, levels, space.parts), factors.matrix.of(error)
+        for factors in basis.factors if progress.pace.often and not self.dropout else ():
+            terms, of_matrix = factors.terms(codes, levels, basis.parts), factors.matrix.of(error)
             of_matrix /= sizes[factors.left_part]
             _follow(terms, of_matrix, threshold, rng)
             of_matrix *= sizes[factors.left_part]
             codes[factors.right_parts] = -4 * terms.shifts
         change = sparse_dead_zone(error / blocks.spread(sizes[:count]), threshold)
         levels[change.indices] = np.clip(levels[change.indices] + change.values, -MAX_LEVEL, MAX_LEVEL)
-        return memory, Model.on_grid(Grid.compact(codes, levels), progress.weights[layout.size :], space)
+        return memory, Model.on_grid(
+            QuantizedWeights.compact(codes, levels), progress.weights[layout.size :], basis
+        )
 
-    def _steps(self, memory: Memory, progress: Progress, space: Space) -> np.ndarray:
+    def _steps(self, memory: Memory, progress: ServerStep, basis: ModelBasis) -> np.ndarray:
         """A step is some rounds' worth of a typical weight's movement, so it has the model's own scale."""
-        layout, blocks, pace = space.layout, space.layout.blocks, progress.pace
+        layout, blocks, pace = basis.layout, basis.layout.blocks, progress.pace
         movement = np.average(memory["change"], weights=blocks.sizes) ** 0.5
         rounds = self.coarseness * _rounds_a_step(pace) * precision_for(layout, pace)
         # Where devices push hard the loss is sensitive, and the step is finer.
@@ -93,20 +95,20 @@ class TrackingDownlink(Downlink):
         push = np.maximum(memory["update"], 1e-4 * memory["update"].max() + 1e-300) ** power
         sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=blocks.sizes))
         # Never coarse beside the tensor's own weights, and never too fine to reach them.
-        spreads = layout.spreads(progress.weights)[layout.tensor_of_block]
-        coarsest = self.coarseness * (0.5 if pace.often else 1 if pace.adaptive else 0.6) * spreads
-        reach = np.maximum.reduceat(np.abs(progress.weights[: layout.size] - space.origin), blocks.starts)
+        rms = layout.rms(progress.weights)[layout.tensor_of_block]
+        coarsest = self.coarseness * (0.5 if pace.often else 1 if pace.adaptive else 0.6) * rms
+        reach = np.maximum.reduceat(np.abs(progress.weights[: layout.size] - basis.origin), blocks.starts)
         return np.maximum(np.minimum(sizes, coarsest), reach / 2**13)
 
 
-def _rounds_a_step(pace: Pace) -> float:
+def _rounds_a_step(pace: RoundInfo) -> float:
     """The rarer a device, the more of its patch is non-zero, and the more a coarser step saves."""
     if pace.often:
         return 7 + 8 * pace.participation
     return min(6 * pace.participation**-0.25, 16) * (1 if pace.adaptive else 2.2)
 
 
-def precision_for(layout: Layout, pace: Pace) -> float:
+def precision_for(layout: Layout, pace: RoundInfo) -> float:
     """At most 1, and less where finer steps are worth more than their bytes.
 
     That is so in the first rounds, before errors can even out; towards the end, so that what lags behind
@@ -118,9 +120,9 @@ def precision_for(layout: Layout, pace: Pace) -> float:
     return early * late * min(1, layout.size / 40_000) ** 0.5
 
 
-def _balance(factors: Factors, codes: np.ndarray, levels: np.ndarray, space: Space) -> None:
+def _balance(factors: Factors, codes: np.ndarray, levels: np.ndarray, basis: ModelBasis) -> None:
     """Keep one unit of each right factor worth about one step, as its left factor grows or shrinks."""
-    terms = factors.terms(codes, levels, space.parts)
+    terms = factors.terms(codes, levels, basis.parts)
     np.clip(terms.left, -MAX_FACTOR, MAX_FACTOR, out=terms.left)
     unit = np.ldexp(np.linalg.norm(terms.left, axis=1), -terms.shifts)
     finer = (unit > 1.6) & (terms.shifts < MAX_SHIFT) & (np.abs(terms.right).max(axis=1) <= MAX_FACTOR // 2)
@@ -130,7 +132,7 @@ def _balance(factors: Factors, codes: np.ndarray, levels: np.ndarray, space: Spa
     codes[factors.right_parts] += 4 * (coarser.astype(int) - finer)
 
 
-def _follow(terms: Terms, error: np.ndarray, threshold: float, rng: np.random.Generator) -> None:
+def _follow(terms: LowRankFactors, error: np.ndarray, threshold: float, rng: np.random.Generator) -> None:
     """Move the terms towards the error and start new ones. Both are changed in place."""
     used = terms.left.any(axis=1) & terms.right.any(axis=1)
     if used.any():

@@ -12,14 +12,14 @@ from .layout import Delta, Layout
 
 
 @dataclass(frozen=True)
-class Trained:
+class RawUpdate:
     """What a device knows after training."""
 
     update: np.ndarray
     gradient: Callable[[], np.ndarray] | None = None  # costs one more step, so it is computed on demand
 
 
-class Uplink(msgspec.Struct, frozen=True, array_like=True):
+class UpdateCodec(msgspec.Struct, frozen=True, array_like=True):
     """A codec with its settings. The coordinator sends it to the device, so both hold the same one."""
 
     # Whether the device keeps what a coded update left out, and adds it to its next one.
@@ -34,14 +34,14 @@ class Uplink(msgspec.Struct, frozen=True, array_like=True):
         """The codec to try next, after a result that was `excess` times too long. Both decode alike."""
         return None
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         raise NotImplementedError
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:
         raise NotImplementedError
 
     def encode_leaving(
-        self, trained: Trained, layout: Layout, rng: np.random.Generator
+        self, trained: RawUpdate, layout: Layout, rng: np.random.Generator
     ) -> tuple[bytes, np.ndarray]:
         """The coded update, and what decoding it will lack."""
         coded = self.encode(trained, layout, rng)
@@ -56,8 +56,8 @@ def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
     return np.frombuffer(coded, dtype)
 
 
-class Float32Uplink(Uplink, frozen=True, tag=0):
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+class Float32Codec(UpdateCodec, frozen=True, tag=0):
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         return trained.update.astype("<f4", copy=False).tobytes()
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:

@@ -16,13 +16,13 @@ from ...ledger.entries import Receipt
 from ...models.bundle import Bundle
 from ...protocol import Identity, Traffic, frames
 from ...protocol.keys import seal
-from ...protocol.membership import LEADER, Membership, Parted
+from ...protocol.membership import LEADER, Membership, RunEnded
 from ...protocol.messages import Assign, Decline, Merged, Message, Nudge, Partial, Reply, Standing
 from ...protocol.node import Action, Event, Publish, Received, Timer
 from ...protocol.topics import any_sender
 from ...protocol.transfers import Delivery, Transfers
 from ..endpoint import take_frame
-from ..replies import Tally
+from ..replies import ReplyAccumulator
 
 log = logging.getLogger(__name__)
 
@@ -49,18 +49,18 @@ class Batch(msgspec.Struct):
     traffic: Traffic = msgspec.field(default_factory=Traffic)
 
 
-class _Shift:
+class _OpenShard:
     """A worker's part in one exchange."""
 
-    def __init__(self, shard: Shard, tally: Tally) -> None:
-        self.shard, self.tally, self.awaited = shard, tally, dict(shard.keys)
+    def __init__(self, shard: Shard, replies: ReplyAccumulator) -> None:
+        self.shard, self.replies, self.awaited = shard, replies, dict(shard.keys)
         self.batch, self.number = Batch(), 0
         self.in_flight = b""  # the frame of the batch that is not merged yet
         self.sends = 0
         self.send_at_s = -math.inf  # the first batch is empty, and says that the worker is ready
 
     def wanted(self, _name: str, message: Message) -> int | None:
-        return self.tally.max_result_bytes if message == Reply(self.tally.exchange) else None
+        return self.replies.max_result_bytes if message == Reply(self.replies.exchange) else None
 
 
 class Worker:
@@ -68,7 +68,7 @@ class Worker:
         self._identity, self._topics, self._once = identity, identity.broker.topics, once
         self._member = Membership(identity, self._standing, random.Random(), log)
         self._uploads = Transfers()
-        self._shift: _Shift | None = None
+        self._current: _OpenShard | None = None
         self._latest_exchange = 0
         answers = any_sender(self._via("_"))
         self.address = self._topics.member_address(identity.name, identity.keys.verifying_key, answers)
@@ -76,7 +76,7 @@ class Worker:
 
     @property
     def wake_at_s(self) -> float:
-        send_at_s = self._shift.send_at_s if self._shift else math.inf
+        send_at_s = self._current.send_at_s if self._current else math.inf
         return min(self._member.wake_at_s, self._uploads.wake_at_s, send_at_s)
 
     def stop(self) -> None:
@@ -92,83 +92,93 @@ class Worker:
             member.refusals.note(f"a message on {getattr(event, 'topic', '')}", refusal, now_s)
         if isinstance(event, Timer):
             self._uploads.tick(now_s)
-        if self._shift and now_s >= self._shift.send_at_s:
-            self._pass_on(self._shift, now_s)
+        if self._current and now_s >= self._current.send_at_s:
+            self._pass_on(self._current, now_s)
         wants = [Publish(self._topics.down(name), frame) for name, frame in self._uploads.take_frames()]
         for want in wants:
-            assert self._shift
-            self._shift.batch.traffic.count_down(want.topic, len(want.payload))
+            assert self._current
+            self._current.batch.traffic.count_down(want.topic, len(want.payload))
         return [
             *member.take_outbox(),
             *wants,
             *(Publish(member.up, f) for _, f in member.transfers.take_frames()),
         ]
 
-    def _obey(self, heard: Parted | frames.Signed | Delivery | None, now_s: float) -> None:
-        member, shift = self._member, self._shift
-        match heard:
-            case Parted(finished):
-                self._shift, self._latest_exchange, self.finished = None, 0, finished and self._once
+    def _obey(self, incoming: RunEnded | frames.Signed | Delivery | None, now_s: float) -> None:
+        member, current = self._member, self._current
+        match incoming:
+            case RunEnded(finished):
+                self._current, self._latest_exchange, self.finished = None, 0, finished and self._once
                 self._uploads.clear()
             case frames.Signed(Assign(exchange)) if exchange > self._latest_exchange:
-                self._shift, self._latest_exchange = None, exchange
+                self._current, self._latest_exchange = None, exchange
                 self._uploads.clear()
-                self._obey(member.transfers.begin(LEADER, heard, frames.MAX_MESSAGE_BYTES, now_s), now_s)
+                self._obey(member.transfers.begin(LEADER, incoming, frames.MAX_MESSAGE_BYTES, now_s), now_s)
             case Delivery(Assign(exchange), (packed, bundle)):
                 shard, model = unpack_arrays(Shard, packed), Bundle.from_bytes(bundle)
                 if shard.rule not in RULES:
                     raise Refusal(f"this worker has no rule called {shard.rule!r}")
                 zero = RULES[shard.rule](WeightedMean()).zero(shard.state, layout_of(model))
-                tally = Tally(self._identity, member.epoch, exchange, shard.order, model, zero)
-                self._shift = _Shift(shard, tally)
-            case frames.Signed(Merged(exchange, number)) if shift and shift.in_flight:
-                if (exchange, number) == (shift.tally.exchange, shift.number - 1):
-                    shift.in_flight, shift.send_at_s = b"", now_s + HEARTBEAT_S if shift.awaited else math.inf
-                    self._plan(shift, now_s)
+                replies = ReplyAccumulator(self._identity, member.epoch, exchange, shard.order, model, zero)
+                self._current = _OpenShard(shard, replies)
+            case frames.Signed(Merged(exchange, number)) if current and current.in_flight:
+                if (exchange, number) == (current.replies.exchange, current.number - 1):
+                    current.in_flight, current.send_at_s = (
+                        b"",
+                        now_s + HEARTBEAT_S if current.awaited else math.inf,
+                    )
+                    self._plan(current, now_s)
             case frames.Signed(Nudge()):
-                self._shift = None  # the coordinator wants no more of this shard
+                self._current = None  # the coordinator wants no more of this shard
                 self._uploads.clear()
                 member.outbox.append(Publish(member.up, member.status(asked=True)))
 
     def _receive(self, name: str, event: Received, now_s: float) -> None:
-        if (shift := self._shift) is None:
+        if (current := self._current) is None:
             return
-        shift.batch.traffic.count_up(event.topic, len(event.payload))
-        if name not in shift.awaited:
+        current.batch.traffic.count_up(event.topic, len(event.payload))
+        if name not in current.awaited:
             return
         context = frames.context(self._topics.up(name), self._member.epoch)
         frame = frames.parse(event.payload)
-        heard = take_frame(name, frame, shift.awaited[name], context, self._uploads, shift.wanted, now_s)
-        if isinstance(heard.message, Reply | Decline) and heard.message.exchange == shift.tally.exchange:
-            del shift.awaited[name]
-            shift.batch.answers[name] = shift.tally.take(heard)
-            if isinstance(heard.message, Decline):
-                shift.batch.standings[name] = heard.message.standing
-            self._plan(shift, now_s)
+        incoming = take_frame(
+            name, frame, current.awaited[name], context, self._uploads, current.wanted, now_s
+        )
+        if (
+            isinstance(incoming.message, Reply | Decline)
+            and incoming.message.exchange == current.replies.exchange
+        ):
+            del current.awaited[name]
+            current.batch.answers[name] = current.replies.take(incoming)
+            if isinstance(incoming.message, Decline):
+                current.batch.standings[name] = incoming.message.standing
+            self._plan(current, now_s)
 
-    def _plan(self, shift: _Shift, now_s: float) -> None:
-        if shift.batch.answers and not shift.in_flight:
-            shift.send_at_s = min(shift.send_at_s, now_s + FLUSH_S if shift.awaited else now_s)
+    def _plan(self, current: _OpenShard, now_s: float) -> None:
+        if current.batch.answers and not current.in_flight:
+            current.send_at_s = min(current.send_at_s, now_s + FLUSH_S if current.awaited else now_s)
 
-    def _pass_on(self, shift: _Shift, now_s: float) -> None:
-        member, tally = self._member, shift.tally
+    def _pass_on(self, current: _OpenShard, now_s: float) -> None:
+        member, replies = self._member, current.replies
         assert member.leader
-        if not shift.in_flight:
-            shift.batch.sums = tally.accumulator.partial()
-            shift.batch.receipts, tally.receipts = tally.receipts, {}
-            context = frames.seal_context(member.up, member.epoch, tally.exchange)
-            sealed = seal(pack(shift.batch), member.leader.sealing_key, context)
-            shift.in_flight = member.signed(
-                Partial(tally.exchange, shift.number), member.transfers.offer(LEADER, [sealed])
+        if not current.in_flight:
+            current.batch.sums = replies.accumulator.partial()
+            current.batch.receipts, replies.receipts = replies.receipts, {}
+            context = frames.seal_context(member.up, member.epoch, replies.exchange)
+            sealed = seal(pack(current.batch), member.leader.sealing_key, context)
+            current.in_flight = member.signed(
+                Partial(replies.exchange, current.number), member.transfers.offer(LEADER, [sealed])
             )
-            shift.batch, shift.number, shift.sends = Batch(), shift.number + 1, 0
-            tally.accumulator = RULES[shift.shard.rule](WeightedMean()).zero(shift.shard.state, tally.layout)
-        member.outbox.append(Publish(member.up, shift.in_flight))
-        shift.sends += 1
-        shift.send_at_s = now_s + RESEND_S if shift.sends < MAX_SENDS else math.inf
+            current.batch, current.number, current.sends = Batch(), current.number + 1, 0
+            replies.accumulator = RULES[current.shard.rule](WeightedMean()).zero(
+                current.shard.state, replies.layout
+            )
+        member.outbox.append(Publish(member.up, current.in_flight))
+        current.sends += 1
+        current.send_at_s = now_s + RESEND_S if current.sends < MAX_SENDS else math.inf
 
     def _via(self, name: str) -> str:
         return self._topics.via(self._identity.name, name)
 
     def _standing(self) -> Standing:
-        return Standing((), b"", self._shift.tally.exchange if self._shift else 0)
+        return Standing((), b"", self._current.replies.exchange if self._current else 0)

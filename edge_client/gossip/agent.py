@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ...experiment import RoundRecord, RunFolder, Summary, Task, TaskLike, finish_run, load_task, prepare
-from ...experiment.live import DeviceRow, Live, Progress, beacon
+from ...experiment.live import DeviceRow, LiveStatus, RoundProgress, writing_status
 from ...foundation import FedlingError, PathLike, did_you_mean, locked
 from ...models.data import DataSource, Source, device_sources
 from ...protocol import Broker, Identity, Keys, MqttDriver
@@ -18,10 +18,18 @@ from ...protocol.node import Paused
 from ...protocol.topics import check_name
 from ..agent import TRAINING_NICENESS
 from ..client_update import DIVERGED
-from ..policy import Hindrance, Policy, watching
-from .learner import Learner, Plan
-from .peer import Peer, Start, Step
-from .replica_store import Books, checkpoint_after, commit, first_checkpoint, is_evaluated, metrics_of, total
+from ..policy import EligibilityCheck, Policy, watching
+from .learner import GossipPlan, Learner
+from .peer import Peer, PeerRound, PeerState
+from .replica_store import (
+    ReplicaStore,
+    checkpoint_after,
+    commit,
+    first_checkpoint,
+    is_evaluated,
+    metrics_of,
+    total,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +46,7 @@ def run_peer(
     mirrors: Sequence[str] = (),
     data: PathLike | None = None,
     bundle: PathLike | None = None,
-    policy: Hindrance | None = None,
+    policy: EligibilityCheck | None = None,
     revoked: Callable[[], Set[str]] = frozenset,
     on_round: Callable[[RoundRecord], object] | None = None,
     wait: bool = False,
@@ -55,18 +63,18 @@ def run_peer(
     source = _source(task, who.name, data)
     if data and not Path(task.data.train or Path(data, "none")).exists():
         task = load_task(task, data={"train": str(Path(data).absolute())})  # its columns size the model
-    plan = Plan(prepare(task, bundle))
+    plan = GossipPlan(prepare(task, bundle))
     source.read(plan.prepared.schema, plan.assets.bundle.signature)  # bad data stops it here
     with locked(folder.path, "peer"):
         if not identity:
             who = msgspec.structs.replace(who, keys=Keys.kept_in(folder.path / "peer.key"))
         recorder = _Recorder(folder, plan, Learner(who.name, plan, source), who, on_round)
         peer = Peer(who, plan, recorder.learner, recorder.start, revoked=revoked, keeper=recorder.keeper)
-        recorder.books.load(peer.replica)
+        recorder.replica_store.load(peer.replica)
         if recorder.checkpoint.head:
-            recorder.books.require(peer.replica, recorder.checkpoint.head)
+            recorder.replica_store.require(peer.replica, recorder.checkpoint.head)
         driver = MqttDriver(addresses, [peer] * len(addresses), wait=wait, job_niceness=TRAINING_NICENESS)
-        with beacon(folder.path, lambda: live(plan, peer), lambda: rows(peer)):
+        with writing_status(folder.path, lambda: live(plan, peer), lambda: rows(peer)):
             with watching(policy or Policy(), lambda reason: driver.tell(Paused(reason))):
                 driver.run()
             recorder.close(peer)
@@ -74,15 +82,15 @@ def run_peer(
             return finish_run(folder, plan.prepared, recorder.checkpoint, report=can_report)
 
 
-def live(plan: Plan, peer: Peer) -> Live:
-    progress = Progress(min(peer.start.round + 1, plan.rounds), peer.phase.value)
-    online, joined = len(peer.post.present) + 1, len(peer.post.contacts) + 1
-    return Live(rounds=plan.rounds, progress=progress, online=online, joined=joined)
+def live(plan: GossipPlan, peer: Peer) -> LiveStatus:
+    progress = RoundProgress(min(peer.start.round + 1, plan.rounds), peer.phase.value)
+    online, joined = len(peer.endpoint.present) + 1, len(peer.endpoint.contacts) + 1
+    return LiveStatus(rounds=plan.rounds, progress=progress, online=online, joined=joined)
 
 
 def rows(peer: Peer) -> list[DeviceRow]:
     lasts = {chain.signer.name: chain.last for chain in peer.replica.chains.copy().values()}
-    present = peer.post.present | {peer.name}
+    present = peer.endpoint.present | {peer.name}
     return [
         DeviceRow(name, "online" if name in present else "offline", last_round=last and last.round)
         for name, last in lasts.items()
@@ -135,27 +143,27 @@ class _Recorder:
     def __init__(
         self,
         folder: RunFolder,
-        plan: Plan,
+        plan: GossipPlan,
         learner: Learner,
         who: Identity,
         on_round: Callable[[RoundRecord], object] | None,
     ) -> None:
-        self.learner, self.books = learner, Books(folder, who.keys, plan.run)
+        self.learner, self.replica_store = learner, ReplicaStore(folder, who.keys, plan.run)
         self._folder, self._plan, self._on_round, self._name = folder, plan, on_round, who.name
         fingerprint = plan.fingerprint | {"the peer's name": who.name}
         stored = folder.resume(fingerprint)
         self.checkpoint = first_checkpoint(plan, fingerprint)
-        self.start: Start | None = None
+        self.start: PeerState | None = None
         if stored:
-            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.space))
-            self.start = Start(self.checkpoint.state, stored.round, stored.head[0] if stored.head else 0)
+            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.basis))
+            self.start = PeerState(self.checkpoint.state, stored.round, stored.head[0] if stored.head else 0)
         self._bytes_before, self._began_s, self._diverged = self.checkpoint.bytes, math.inf, 0
 
-    def keeper(self, peer: Peer) -> Callable[[Step], None]:
-        write = self.books.writer(peer.replica)
+    def keeper(self, peer: Peer) -> Callable[[PeerRound], None]:
+        write = self.replica_store.writer(peer.replica)
         self._began_s = min(self._began_s, time.monotonic() - self.checkpoint.elapsed_s)
 
-        def keep(step: Step) -> None:
+        def keep(step: PeerRound) -> None:
             write(step.entry)
             if not step.entry.opening:
                 self._note(peer, step)
@@ -163,12 +171,12 @@ class _Recorder:
         return keep
 
     def close(self, peer: Peer) -> None:
-        self.books.writer(peer.replica)(None)
-        spent = total((self._bytes_before, *peer.post.traffic.values()))
+        self.replica_store.writer(peer.replica)(None)
+        spent = total((self._bytes_before, *peer.endpoint.traffic.values()))
         self.checkpoint = msgspec.structs.replace(self.checkpoint, bytes=spent)
         commit(self._folder, self._plan, self.checkpoint)
 
-    def _note(self, peer: Peer, step: Step) -> None:
+    def _note(self, peer: Peer, step: PeerRound) -> None:
         plan, entry, learned = self._plan, step.entry, step.learned
         names = [credit.name for credit in entry.credits or ()]
         metrics = metrics_of(plan, learned.state, [self.learner]) if is_evaluated(plan, entry.round) else {}
@@ -180,7 +188,7 @@ class _Recorder:
             clipped=list(learned.clipped),
             train_loss=learned.train_loss,
             metrics=metrics,
-            bytes=total((self._bytes_before, *peer.post.traffic.values())),
+            bytes=total((self._bytes_before, *peer.endpoint.traffic.values())),
             first_download_bytes=0,
             elapsed_s=time.monotonic() - self._began_s,
         )

@@ -34,7 +34,7 @@ class Contact:
 
 
 @dataclass(frozen=True)
-class Letter:
+class VerifiedPeerMessage:
     name: str
     frame: frames.Frame  # verified, if it is signed
     message: PeerMessage | None
@@ -52,7 +52,7 @@ def _hello_of(name: str, topic: str, payload: bytes, fleet_key: bytes | None) ->
     return hello, signer
 
 
-class Post:
+class PeerEndpoint:
     def __init__(self, identity: Identity, run: bytes, revoked: Callable[[], Set[str]]) -> None:
         self.identity, self._run, self._topics, self.revoked = identity, run, identity.broker.topics, revoked
         self.session, self.done = os.urandom(8), 0
@@ -124,7 +124,7 @@ class Post:
     def context(self, recipient: str, sender: str, session: bytes) -> bytes:
         return frames.context(self._topics.between(recipient, sender), self._run, session)
 
-    def receive(self, event: Received, now_s: float) -> Letter | None:
+    def receive(self, event: Received, now_s: float) -> VerifiedPeerMessage | None:
         if event.topic.startswith(self._inbound):
             return self._open(event)
         self.traffic["membership"].count_down(event.topic, len(event.payload))
@@ -134,7 +134,7 @@ class Post:
             self._hear_presence(name, event)
         return None
 
-    def _open(self, event: Received) -> Letter | None:
+    def _open(self, event: Received) -> VerifiedPeerMessage | None:
         own = self.identity.name
         name = self._topics.sender(event.topic, lambda sender: self._topics.between(own, sender))
         if name is None or name not in self.contacts or name in self.revoked():
@@ -146,7 +146,7 @@ class Post:
             message, contact.route = frame.message, event.broker
             self._present(name, event.broker)
         self._count(event.topic, event.payload, message, sent=False)
-        return Letter(name, frame, message)
+        return VerifiedPeerMessage(name, frame, message)
 
     def _hear_presence(self, name: str, event: Received) -> None:
         if event.payload in (frames.GONE, b""):

@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from ...experiment import Prepared
-from ...federated import Aggregate, Evaluate, FeatureMoments, LearningState, Order, Setting, layout_of
+from ...federated import Aggregate, Evaluate, FeatureMoments, LearningState, Order, RoundContext, layout_of
 from ...federated.assets import Assets
 from ...federated.contribution import Contribution
 from ...federated.upload import Upload
@@ -25,8 +25,8 @@ from ...federated.work import ClientWork
 from ...foundation import FedlingError, Refusal, digest
 from ...ledger.entries import Entry
 from ...models.data import DataError, Scaling, Source, scaling_from
-from ...quantization import Delta, Float32Uplink, Model, Pace
-from ..client_update import DIVERGED, Declined, Piece, Worked, do
+from ...quantization import Delta, Float32Codec, Model, RoundInfo
+from ..client_update import DIVERGED, ClientTask, Declined, EncodedResult, client_update
 from ..hardware import hardware_class
 
 SCALING_ROUNDS = 20  # in which peers also average their feature sums
@@ -42,10 +42,10 @@ _AGREED = (
     "[gossip] rewire_every",
 )
 
-Do = Callable[[Piece, Assets], Worked | Declined]
+Do = Callable[[ClientTask, Assets], EncodedResult | Declined]
 
 
-class Plan:
+class GossipPlan:
     """What all peers of a run have in common. Those of one process share it."""
 
     def __init__(self, prepared: Prepared, peers_here: int = 1) -> None:
@@ -57,14 +57,14 @@ class Plan:
             export.weights, layout_of(export.bundle), export.fresh, self.task.training.seed
         )
         self.assets = replace(
-            Assets.of(export.bundle.to_bytes(), origin, prepared.reading), roomy=peers_here > 1
+            Assets.of(export.bundle.to_bytes(), origin, prepared.preprocessing), roomy=peers_here > 1
         )
         self.first = self.process.initialize(weights, self.setting(1))
         self.models = weakref.WeakValueDictionary[bytes, Model]()  # decoded ones, by digest
         self.checked = functools.lru_cache(32 * peers_here)(self._checked)
 
-    def setting(self, round: int) -> Setting:
-        return self.assets.setting(lambda: Pace(round, self.rounds, 1.0))
+    def setting(self, round: int) -> RoundContext:
+        return self.assets.setting(lambda: RoundInfo(round, self.rounds, 1.0))
 
     def scaling(self, state: LearningState) -> Scaling | None:
         if "moments" in state.own:
@@ -77,7 +77,7 @@ class Plan:
         if (scaling := self.scaling(state)) is None:
             return self.assets
         assets = copy.copy(self.assets)
-        vars(assets)["reading"] = msgspec.structs.replace(self.assets.reading, scaling=scaling)
+        vars(assets)["preprocessing"] = msgspec.structs.replace(self.assets.preprocessing, scaling=scaling)
         return assets
 
     def _checked(self, packed: bytes, key: bytes) -> Entry:
@@ -89,7 +89,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Theirs:
+class NeighbourModel:
     """What a neighbour has published."""
 
     round: int
@@ -98,7 +98,7 @@ class Theirs:
 
 
 @dataclass(frozen=True)
-class Learned:
+class LocalRound:
     state: LearningState
     examples: int = 0  # that it trained on
     train_loss: float | None = None
@@ -107,8 +107,8 @@ class Learned:
 
 
 class Learner:
-    def __init__(self, name: str, plan: Plan, data: Source, do: Do = do) -> None:
-        self._name, self._plan, self._data, self._do = name, plan, data, do
+    def __init__(self, name: str, plan: GossipPlan, data: Source, client_update: Do = client_update) -> None:
+        self._name, self._plan, self._data, self._do = name, plan, data, client_update
         self._hardware = hardware_class()
         self.pause: str | None = None  # why its policy allows no training now
 
@@ -122,13 +122,13 @@ class Learner:
             moments=np.zeros(size) if isinstance(own, Declined) else _MOMENTS_FACTOR * own.sums
         )
 
-    def step(self, state: LearningState, round: int, theirs: Mapping[str, Theirs]) -> Learned:
+    def step(self, state: LearningState, round: int, theirs: Mapping[str, NeighbourModel]) -> LocalRound:
         plan = self._plan
         if round <= SCALING_ROUNDS:
             state = self._with_moments(state, theirs)
         towards = self._towards(state, theirs)
         update = towards.update * np.float32(len(theirs) / (len(theirs) + 1))  # pyright: ignore[reportOptionalOperand]
-        learned = Learned(state, clipped=tuple(towards.measurements.get("clipped", ())))
+        learned = LocalRound(state, clipped=tuple(towards.measurements.get("clipped", ())))
         if round <= plan.task.gossip.training_rounds(plan.rounds):
             work = plan.process.client_work.scheduled(plan.process.client_schedule.factor(round, plan.rounds))
             own = Declined(f"it paused, as {self.pause}") if self.pause else None
@@ -142,10 +142,10 @@ class Learner:
                 learned = replace(learned, examples=own.examples, train_loss=loss)
         return self._published(learned, replace(towards, update=update), round)
 
-    def catch_up(self, state: LearningState, round: int, theirs: Mapping[str, Theirs]) -> Learned:
+    def catch_up(self, state: LearningState, round: int, theirs: Mapping[str, NeighbourModel]) -> LocalRound:
         """Take the neighbours' place in the run. Its own weights are too old to count."""
         fresh = msgspec.structs.replace(state, weights=state.model.weights, aggregator={}, distributor={})
-        learned = Learned(self._with_moments(fresh, theirs, own=False))
+        learned = LocalRound(self._with_moments(fresh, theirs, own=False))
         learned = self._published(learned, replace(self._towards(fresh, theirs), state={}), round)
         # That leap says nothing of how finely to publish, so the steps start from the next round's movement.
         small = {key: 0.01 * value for key, value in learned.state.distributor.items()}
@@ -156,9 +156,9 @@ class Learner:
         own = self._work(Evaluate(), state, state.model.weights, 0)
         return np.zeros(self._plan.assets.bundle.sums_size) if isinstance(own, Declined) else own.sums
 
-    def _towards(self, state: LearningState, theirs: Mapping[str, Theirs]) -> Aggregate:
+    def _towards(self, state: LearningState, theirs: Mapping[str, NeighbourModel]) -> Aggregate:
         """The rule's verdict on the differences from this peer's published model to its neighbours'."""
-        layout, own = self._plan.assets.space.layout, state.model.weights
+        layout, own = self._plan.assets.basis.layout, state.model.weights
         if not theirs:
             return Aggregate(0, np.zeros(2), np.zeros_like(own), state.aggregator)
         accumulator = self._plan.process.aggregator.zero(state.aggregator, layout)
@@ -167,15 +167,15 @@ class Learner:
             accumulator.accumulate(name, Contribution(1, np.zeros(2), Delta.dense(change), of_state, 1))
         return accumulator.report()
 
-    def _published(self, learned: Learned, aggregate: Aggregate, round: int) -> Learned:
+    def _published(self, learned: LocalRound, aggregate: Aggregate, round: int) -> LocalRound:
         try:
             state, _ = self._plan.process.finalize(learned.state, aggregate, self._plan.setting(round))
         except FedlingError:
-            return Learned(learned.state, declined=DIVERGED)
+            return LocalRound(learned.state, declined=DIVERGED)
         return replace(learned, state=state)
 
     def _with_moments(
-        self, state: LearningState, theirs: Mapping[str, Theirs], *, own: bool = True
+        self, state: LearningState, theirs: Mapping[str, NeighbourModel], *, own: bool = True
     ) -> LearningState:
         known = {name: one.moments for name, one in theirs.items() if one.moments is not None}
         if "moments" not in state.own or not known:
@@ -183,7 +183,7 @@ class Learner:
         known |= {self._name: state.own["moments"]} if own else {}
         plan = self._plan
         total = plan.task.aggregation.for_moments(plan.assets.bundle.signature).zero(
-            {}, plan.assets.space.layout
+            {}, plan.assets.basis.layout
         )
         for name, moments in known.items():
             total.accumulate(name, Contribution(1, moments))
@@ -193,12 +193,14 @@ class Learner:
         self, work: ClientWork, state: LearningState, weights: np.ndarray, round: int
     ) -> Contribution | Declined:
         plan, assets = self._plan, self._plan.assets_for(state)
-        order = Order(work, Upload(Float32Uplink()), plan.task.training.seed)  # pyright: ignore[reportArgumentType]
+        order = Order(work, Upload(Float32Codec()), plan.task.training.seed)  # pyright: ignore[reportArgumentType]
         try:
-            examples = self._data.read(assets.reading.schema, assets.bundle.signature)
-            piece = Piece(self._name, round, order, weights, examples, None, None, self._hardware, math.inf)
-            if isinstance(worked := self._do(piece, assets), Declined):
+            examples = self._data.read(assets.preprocessing.schema, assets.bundle.signature)
+            client_task = ClientTask(
+                self._name, round, order, weights, examples, None, None, self._hardware, math.inf
+            )
+            if isinstance(worked := self._do(client_task, assets), Declined):
                 return worked
-            return order.decode_result(worked.coded, assets.bundle, assets.space.layout)
+            return order.decode_result(worked.coded, assets.bundle, assets.basis.layout)
         except (DataError, Refusal) as error:
             return Declined(str(error).rstrip("."))

@@ -7,11 +7,11 @@ from ...protocol.frames import Parts
 from ...protocol.messages import Card, Count, Digest, Key, Nonce
 
 
-class _Message(msgspec.Struct, frozen=True, array_like=True):
+class _PeerMessage(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
-class Hello(_Message, frozen=True, tag=64):
+class Hello(_PeerMessage, frozen=True, tag=64):
     """To all, retained."""
 
     run: Nonce
@@ -22,7 +22,7 @@ class Hello(_Message, frozen=True, tag=64):
     done: Count = 0  # its last round, once it stays only for the others' sake
 
 
-class Follow(_Message, frozen=True, tag=65):
+class Follow(_PeerMessage, frozen=True, tag=65):
     """Send me your models from this round on."""
 
     round: Count
@@ -30,29 +30,29 @@ class Follow(_Message, frozen=True, tag=65):
     holds: Digest  # that model
 
 
-class Pending(_Message, frozen=True, tag=66):
+class Pending(_PeerMessage, frozen=True, tag=66):
     """I am here, and have no such model yet."""
 
 
-class Unfollow(_Message, frozen=True, tag=67):
+class Unfollow(_PeerMessage, frozen=True, tag=67):
     pass
 
 
-class Share(_Message, frozen=True, tag=68):
+class Share(_PeerMessage, frozen=True, tag=68):
     """The model that this entry of mine names. Its one part is the sealed patch."""
 
     entry: Packed
     base: Digest
 
 
-class Heads(_Message, frozen=True, tag=69):
+class Heads(_PeerMessage, frozen=True, tag=69):
     """Send me the entries that I lack. For each chain: its name, length, head, and whether it has forked."""
 
     chains: tuple[tuple[Digest, Count, Hash, bool], ...]
     only: bool = False  # of these chains
 
 
-class Entries(_Message, frozen=True, tag=70):
+class Entries(_PeerMessage, frozen=True, tag=70):
     chains: tuple[tuple[Digest, tuple[Packed, ...]], ...]
     forks: tuple[Fork, ...]
     more: bool

@@ -19,8 +19,8 @@ from ...protocol import frames
 from ...protocol.keys import seal
 from ...protocol.transfers import Delivery, Transfers
 from ...quantization import Model, PatchHistory, apply_patch, floats
-from .endpoint import Letter, Post
-from .learner import SCALING_ROUNDS, Plan, Theirs
+from .endpoint import PeerEndpoint, VerifiedPeerMessage
+from .learner import SCALING_ROUNDS, GossipPlan, NeighbourModel
 from .messages import Follow, Pending, Share, Unfollow
 from .replica import Replica
 
@@ -32,23 +32,23 @@ MAX_WEIGHT = 1e15
 _CONTENT = msgspec.msgpack.Decoder(tuple[bytes, bytes])  # a patch, and any feature sums
 
 
-class _Patch(msgspec.Struct, array_like=True):
+class _OutgoingPatch(msgspec.Struct, array_like=True):
     """Floats or a change of the grid. The baselines' lists of updates could keep a peer decoding for long."""
 
     kind: Literal[0, 1]
 
 
-_PLAIN_PATCH = msgspec.msgpack.Decoder(_Patch)
+_PLAIN_PATCH = msgspec.msgpack.Decoder(_OutgoingPatch)
 
 
 @dataclass(frozen=True)
-class Arrival:
+class IncomingPatch:
     entry: Entry
     base: bytes
     sealed: bytes
 
 
-Taken = dict[str, tuple[Theirs | None, list[Arrival]]]  # by neighbour
+Taken = dict[str, tuple[NeighbourModel | None, list[IncomingPatch]]]  # by neighbour
 
 
 @dataclass
@@ -56,8 +56,8 @@ class Feed:
     """A neighbour's models as they come."""
 
     session: bytes
-    held: Theirs | None = None
-    waiting: deque[Arrival] = field(default_factory=deque)  # not yet decoded
+    held: NeighbourModel | None = None
+    waiting: deque[IncomingPatch] = field(default_factory=deque)  # not yet decoded
     newest: Entry | None = None
     ask_at_s: float = math.inf
     asked: int = 0  # in this round
@@ -79,14 +79,14 @@ class _Follower:
 
 
 class Neighbours:
-    def __init__(self, plan: Plan, post: Post, replica: Replica) -> None:
-        self._plan, self._post, self._replica = plan, post, replica
+    def __init__(self, plan: GossipPlan, endpoint: PeerEndpoint, replica: Replica) -> None:
+        self._plan, self._endpoint, self._replica = plan, endpoint, replica
         self.feeds: dict[str, Feed] = {}
         self.silent: set[str] = set()  # present, as the brokers have it, but not answering
         self.transfers = Transfers()
         self.patience_s = min(10.0, plan.task.training.deadline_s / 12)
         self._followers: dict[str, _Follower] = {}
-        self._history = PatchHistory(plan.assets.space)
+        self._history = PatchHistory(plan.assets.basis)
         self._recent = deque[bytes](maxlen=3)
         self._entry: Entry | None = None
         self._moments = b""
@@ -98,18 +98,18 @@ class Neighbours:
 
     def follow(self, names: Collection[str], round: int, now_s: float) -> None:
         """Wait for these peers' models of that round."""
-        post, is_new, self._wanted = self._post, round != self._wanted, round
+        endpoint, is_new, self._wanted = self._endpoint, round != self._wanted, round
         for name, feed in list(self.feeds.items()):
-            if name not in names or feed.session != post.contacts[name].hello.session:
+            if name not in names or feed.session != endpoint.contacts[name].hello.session:
                 del self.feeds[name]
                 self.transfers.stop_receiving(name, now_s)
                 if name not in names:
-                    post.send(name, Unfollow())
+                    endpoint.send(name, Unfollow())
             elif feed.round < round and (is_new or feed.ask_at_s == math.inf):
                 feed.asked, feed.ask_at_s = 0, now_s + self.patience_s
         for name in names:
             if name not in self.feeds:
-                self.feeds[name] = Feed(post.contacts[name].hello.session)
+                self.feeds[name] = Feed(endpoint.contacts[name].hello.session)
                 self._ask(name, now_s)
 
     def ask_again(self, now_s: float) -> None:
@@ -138,20 +138,20 @@ class Neighbours:
         for name in self._followers:
             self._share(name)
 
-    def hear(self, letter: Letter, now_s: float) -> None:
-        name, feed = letter.name, self.feeds.get(letter.name)
-        if feed and (letter.message or isinstance(letter.frame, frames.Chunk)):
+    def hear(self, incoming: VerifiedPeerMessage, now_s: float) -> None:
+        name, feed = incoming.name, self.feeds.get(incoming.name)
+        if feed and (incoming.message or isinstance(incoming.frame, frames.Chunk)):
             feed.unanswered = 0
-        if letter.message:
+        if incoming.message:
             self.silent.discard(name)
-        match letter.message, letter.frame:
+        match incoming.message, incoming.frame:
             case Follow() as wants, _:
                 self._forget_followers()
                 has_room = len(self._followers) < FOLLOWERS_A_NEIGHBOUR * self._plan.task.gossip.neighbours
                 if has_room or feed or name in self._followers:
-                    self._followers[name] = _Follower(self._post.contacts[name].hello.session, wants)
+                    self._followers[name] = _Follower(self._endpoint.contacts[name].hello.session, wants)
                     if not self._share(name):
-                        self._post.send(name, Pending())
+                        self._endpoint.send(name, Pending())
             case Unfollow(), _:
                 self._followers.pop(name, None)
                 self.transfers.stop_offering(name)
@@ -159,7 +159,7 @@ class Neighbours:
                 most_bytes = 8 * self._plan.assets.bundle.size + len(self._moments) + frames.CHUNK_BYTES
                 self._arrive(name, self.transfers.begin(name, signed, most_bytes, now_s), now_s)
             case Share(), _:
-                self._post.send(name, Unfollow())
+                self._endpoint.send(name, Unfollow())
             case None, frames.Chunk() as chunk:
                 self._arrive(name, self.transfers.add(name, chunk, now_s), now_s)
             case None, frames.Want() as want:
@@ -176,16 +176,18 @@ class Neighbours:
             taken[name], feed.ask_at_s = (feed.held, arrivals), math.inf
         return taken
 
-    def decoded(self, name: str, held: Theirs | None, arrivals: list[Arrival]) -> Theirs | None:
+    def decoded(
+        self, name: str, held: NeighbourModel | None, arrivals: list[IncomingPatch]
+    ) -> NeighbourModel | None:
         """Slow, and changes nothing, so it may run as a job."""
-        plan, post = self._plan, self._post
+        plan, endpoint = self._plan, self._endpoint
         for arrival in arrivals:
-            context = post.context(post.identity.name, name, post.session) + arrival.entry.hash
-            patch, sums = unpack(_CONTENT, post.identity.keys.unseal(arrival.sealed, context))
+            context = endpoint.context(endpoint.identity.name, name, endpoint.session) + arrival.entry.hash
+            patch, sums = unpack(_CONTENT, endpoint.identity.keys.unseal(arrival.sealed, context))
             if patch:
                 unpack(_PLAIN_PATCH, patch)
             base, named = held.model if held and arrival.base else None, arrival.entry.models[0]
-            model = plan.models.get(named) or (apply_patch(base, patch, plan.assets.space) if patch else base)
+            model = plan.models.get(named) or (apply_patch(base, patch, plan.assets.basis) if patch else base)
             if model is None or model.digest != named:
                 raise Refusal("its model is not the one that its entry names")
             if not np.abs(model.weights).max() < MAX_WEIGHT:
@@ -197,10 +199,10 @@ class Neighbours:
                     np.isfinite(moments).all() and FeatureMoments().could_give(moments, plan.assets.bundle)
                 ):
                     raise Refusal("no data has the sums that it sent")
-            held = Theirs(arrival.entry.round, model, moments)
+            held = NeighbourModel(arrival.entry.round, model, moments)
         return held
 
-    def settle(self, name: str, theirs: Theirs | None, now_s: float) -> None:
+    def settle(self, name: str, theirs: NeighbourModel | None, now_s: float) -> None:
         """Keep what was decoded. Where that failed, start again from a snapshot."""
         if feed := self.feeds.get(name):
             feed.held = theirs
@@ -212,7 +214,7 @@ class Neighbours:
     def _arrive(self, name: str, delivery: Delivery | None, now_s: float) -> None:
         if delivery is None or not isinstance(share := delivery.message, Share) or name not in self.feeds:
             return
-        feed, chain = self.feeds[name], self._replica.chain_of(self._post.contacts[name].signer)
+        feed, chain = self.feeds[name], self._replica.chain_of(self._endpoint.contacts[name].signer)
         entry = self._replica.add(chain, share.entry)
         if len(delivery.parts) != 1:
             raise Refusal("it sent no model")
@@ -223,7 +225,7 @@ class Neighbours:
                 feed.asked = 1
                 self._ask(name, now_s)
         elif len(feed.waiting) < MAX_WAITING_SHARES:
-            feed.waiting.append(Arrival(entry, share.base, delivery.parts[0]))
+            feed.waiting.append(IncomingPatch(entry, share.base, delivery.parts[0]))
             feed.newest = entry
             if entry.round >= self._wanted:
                 feed.ask_at_s = math.inf
@@ -235,26 +237,26 @@ class Neighbours:
         if self.transfers.receiving(name):  # which has retries of its own
             feed.unanswered = min(feed.unanswered, MAX_UNANSWERED - 1) if feed.asked < 8 else feed.unanswered
         else:
-            self._post.send(name, wants, everywhere=feed.unanswered > 0)
+            self._endpoint.send(name, wants, everywhere=feed.unanswered > 0)
 
     def _forget_followers(self) -> None:
-        post = self._post
+        endpoint = self._endpoint
         for name, follower in list(self._followers.items()):
-            contact = post.contacts[name]
-            is_barred = name in post.revoked() or contact.signer.key in self._replica.exposed
-            if is_barred or name not in post.present or follower.session != contact.hello.session:
+            contact = endpoint.contacts[name]
+            is_barred = name in endpoint.revoked() or contact.signer.key in self._replica.exposed
+            if is_barred or name not in endpoint.present or follower.session != contact.hello.session:
                 del self._followers[name]
                 self.transfers.stop_offering(name)
 
     def _share(self, name: str) -> bool:
-        post, follower, entry = self._post, self._followers[name], self._entry
+        endpoint, follower, entry = self._endpoint, self._followers[name], self._entry
         wants = follower.wants
         if entry is None or entry.number <= wants.number or entry.round < wants.round:
             return False
-        patch, hello = self._history.patch_from(wants.holds), post.contacts[name].hello
+        patch, hello = self._history.patch_from(wants.holds), endpoint.contacts[name].hello
         moments = self._moments if entry.round < SCALING_ROUNDS or not patch.base else b""
-        context = post.context(name, post.identity.name, hello.session) + entry.hash
+        context = endpoint.context(name, endpoint.identity.name, hello.session) + entry.hash
         sealed = seal(msgspec.msgpack.encode((patch.content, moments)), hello.sealing_key, context)
-        post.send(name, Share(entry.packed, patch.base), self.transfers.offer(name, [sealed]))
+        endpoint.send(name, Share(entry.packed, patch.base), self.transfers.offer(name, [sealed]))
         follower.wants = Follow(0, entry.number, patch.result)
         return True

@@ -13,9 +13,9 @@ from ...ledger.entries import CHAIN_NAME_BYTES, Credit, Entry, Opening, next_ent
 from ...protocol import Identity
 from ...protocol.messages import LATE
 from ...protocol.node import Action, Connected, Disconnected, Done, Event, Job, Paused, Received, Timer
-from .endpoint import Post
+from .endpoint import PeerEndpoint
 from .graph import neighbours_at
-from .learner import Learned, Learner, Plan, Theirs
+from .learner import GossipPlan, Learner, LocalRound, NeighbourModel
 from .messages import Entries, Follow, Heads
 from .neighbours import MAX_UNANSWERED, Neighbours, Taken
 from .replica import Replica
@@ -37,48 +37,52 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class PeerRound:
     """A round that a peer has finished, or its start."""
 
     entry: Entry
-    learned: Learned
+    learned: LocalRound
     refused: dict[str, str] = field(default_factory=dict)  # why, by neighbour
-    decoded: dict[str, Theirs | None] = field(default_factory=dict)
+    decoded: dict[str, NeighbourModel | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Start:
+class PeerState:
     state: LearningState
     round: int = 0
     parent: int = 0  # its entry
 
 
 # Given the peer as a round begins, returns what stores that round before anyone hears of it.
-Keeper = Callable[["Peer"], Callable[[Step], None]]
+Keeper = Callable[["Peer"], Callable[[PeerRound], None]]
 
 
 class Peer:
     def __init__(
         self,
         identity: Identity,
-        plan: Plan,
+        plan: GossipPlan,
         learner: Learner,
-        start: Start | None = None,
+        start: PeerState | None = None,
         *,
         expected: int | None = None,
         revoked: Callable[[], Set[str]] = frozenset,
         keeper: Keeper = lambda _peer: lambda _step: None,
-        on_step: Callable[["Peer", Step], None] = lambda _peer, _step: None,
+        on_step: Callable[["Peer", PeerRound], None] = lambda _peer, _step: None,
     ) -> None:
         """It begins once `expected` peers are present, itself among them, or when another has begun."""
-        self.name, self.learner, self.start = identity.name, learner, start or Start(learner.first_state())
+        self.name, self.learner, self.start = (
+            identity.name,
+            learner,
+            start or PeerState(learner.first_state()),
+        )
         self._identity, self._plan, self._keeper, self._on_step = identity, plan, keeper, on_step
         self._expected = expected or plan.task.training.wait_for_devices or plan.task.gossip.neighbours + 1
-        self.post = Post(identity, plan.run, revoked)
+        self.endpoint = PeerEndpoint(identity, plan.run, revoked)
         self.replica = Replica(identity, plan.checked, plan.rounds)
-        self._neighbours = Neighbours(plan, self.post, self.replica)
+        self._neighbours = Neighbours(plan, self.endpoint, self.replica)
         self._deadline_s, self._patience_s = plan.task.training.deadline_s, self._neighbours.patience_s
-        self.phase, self.address, self.finished = Phase.GATHERING, self.post.address, False
+        self.phase, self.address, self.finished = Phase.GATHERING, self.endpoint.address, False
         self._jobs: list[Action] = []
         self._since_s = self._look_at_s = math.inf  # when the phase began or last got on, and its next timer
         self._seen: object = None  # what the neighbours were last chosen by
@@ -90,25 +94,25 @@ class Peer:
 
     @property
     def wake_at_s(self) -> float:
-        return min(self.post.wake_at_s, self._neighbours.wake_at_s, self._look_at_s)
+        return min(self.endpoint.wake_at_s, self._neighbours.wake_at_s, self._look_at_s)
 
     def stop(self) -> None:
         """A round in hand is left to finish."""
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
-        post, neighbours = self.post, self._neighbours
+        endpoint, neighbours = self.endpoint, self._neighbours
         match event:
             case Received():
                 try:
                     self._receive(event, now_s)
                 except Refusal as refusal:
-                    post.refusals.note(f"a message on {event.topic}", refusal, now_s)
+                    endpoint.refusals.note(f"a message on {event.topic}", refusal, now_s)
             case Connected() | Disconnected():
-                post.link_changed(event, now_s)
+                endpoint.link_changed(event, now_s)
                 neighbours.ask_again(now_s)
                 self._since_s = min(self._since_s, now_s)
             case Timer():
-                post.tick(now_s)
+                endpoint.tick(now_s)
                 neighbours.tick(now_s)
             case Paused(reason):
                 self.learner.pause = reason
@@ -123,25 +127,25 @@ class Peer:
         elif self.phase is Phase.CLOSING:
             self._close(now_s)
         for name, frame in neighbours.transfers.take_frames():
-            post.relay(name, frame)
+            endpoint.relay(name, frame)
         jobs, self._jobs = self._jobs, []
-        return [*post.take_outbox(), *jobs]
+        return [*endpoint.take_outbox(), *jobs]
 
     def _receive(self, event: Received, now_s: float) -> None:
-        if (letter := self.post.receive(event, now_s)) is None:
+        if (incoming := self.endpoint.receive(event, now_s)) is None:
             return
-        name, message = letter.name, letter.message
+        name, message = incoming.name, incoming.message
         if isinstance(message, Heads):
-            self.post.send(name, self.replica.missing_from(message))
-        elif self.post.contacts[name].signer.key in self.replica.exposed:
+            self.endpoint.send(name, self.replica.missing_from(message))
+        elif self.endpoint.contacts[name].signer.key in self.replica.exposed:
             return
         self._is_wanted |= isinstance(message, Heads | Follow)
-        self._neighbours.hear(letter, now_s)
+        self._neighbours.hear(incoming, now_s)
         if isinstance(message, Entries):
             news = self.replica.take(message.chains, message.forks)
             self._quiet_pulls = 0 if news else self._quiet_pulls + 1
             if news and message.more:
-                self.post.send(name, self.replica.heads(only_own=self.phase is Phase.RECALLING))
+                self.endpoint.send(name, self.replica.heads(only_own=self.phase is Phase.RECALLING))
                 self._pulled_s = now_s
             else:
                 self._recalled.add(name)
@@ -160,17 +164,17 @@ class Peer:
 
     def _members(self) -> list[str]:
         """The others that can still take part."""
-        post, exposed, round = self.post, self.replica.exposed, self.start.round
+        endpoint, exposed, round = self.endpoint, self.replica.exposed, self.start.round
         return [
             name
-            for name in post.present - self._neighbours.silent - post.revoked()
-            if not 0 < post.contacts[name].hello.done < round
-            and post.contacts[name].signer.key not in exposed
+            for name in endpoint.present - self._neighbours.silent - endpoint.revoked()
+            if not 0 < endpoint.contacts[name].hello.done < round
+            and endpoint.contacts[name].signer.key not in exposed
         ]
 
     def _choose(self) -> bool:
         """Choose the neighbours for the next round. Returns whether anything had changed."""
-        seen = self.post.changes, len(self._neighbours.silent), len(self.replica.exposed)
+        seen = self.endpoint.changes, len(self._neighbours.silent), len(self.replica.exposed)
         if seen == self._seen:
             return False
         settings, members = self._plan.task.gossip, tuple(sorted((self.name, *self._members())))
@@ -181,7 +185,7 @@ class Peer:
         return True
 
     def _gather(self, now_s: float) -> None:
-        present, round, waited_s = len(self.post.present) + 1, self.start.round, now_s - self._since_s
+        present, round, waited_s = len(self.endpoint.present) + 1, self.start.round, now_s - self._since_s
         is_ready = present >= self._expected or round >= self._plan.rounds
         if present > 1 and (self._is_wanted or (round and waited_s >= self._deadline_s)):
             self._enter(Phase.RECALLING, now_s)
@@ -207,7 +211,7 @@ class Peer:
             self._work(self.start.round, {}, now_s, opening=Opening.of(self._identity, self._plan.run))
         elif is_due:
             for name in missing:
-                self.post.send(name, self.replica.heads(only_own=True), everywhere=self._recalls > 0)
+                self.endpoint.send(name, self.replica.heads(only_own=True), everywhere=self._recalls > 0)
             self._recalls, self._look_at_s = self._recalls + 1, now_s + self._patience_s
 
     def _wait(self, now_s: float) -> None:
@@ -228,22 +232,22 @@ class Peer:
                 return
             log.warning("Round %d: no neighbour has answered. Waiting on.", round + 1)
             neighbours.silent.clear()
-            self.post.greet_all()
+            self.endpoint.greet_all()
             self._since_s, self._seen = now_s, None
             self._wait(now_s)
         self._look_at_s = self._since_s + self._deadline_s
 
     def _end_if_last(self) -> bool:
         """Finish if all the others are known to have. If they may yet come back, say once how to stop."""
-        post, round = self.post, self.start.round
+        endpoint, round = self.endpoint, self.start.round
         if not round or self._members():
             return False
-        done = {name: contact.hello.done > 0 for name, contact in post.contacts.items()}
+        done = {name: contact.hello.done > 0 for name, contact in endpoint.contacts.items()}
         for chain in self.replica.chains.values():
             if chain.fork or (chain.last and chain.last.round >= self._plan.rounds):
                 done[chain.signer.name] = True
             done.setdefault(chain.signer.name, False)
-        others = done.keys() - post.revoked() - {self.name}
+        others = done.keys() - endpoint.revoked() - {self.name}
         if others and all(done[name] for name in others):
             log.warning("All the other peers have finished, so this one ends with round %d.", round)
             self.finished, self._look_at_s = True, math.inf
@@ -260,13 +264,13 @@ class Peer:
         """From each neighbour in turn. Two at once would both send the same entries."""
         if self._chosen and now_s >= self._pulled_s + self._patience_s:
             self._pulls, self._pulled_s = self._pulls + 1, now_s
-            self.post.send(self._chosen[self._pulls % len(self._chosen)], self.replica.heads())
+            self.endpoint.send(self._chosen[self._pulls % len(self._chosen)], self.replica.heads())
 
     def _work(self, round: int, taken: Taken, now_s: float, opening: Opening | None = None) -> None:
         start, last, keep = self.start, self.replica.own.last, self._keeper(self)
         learn = self.learner.step if round == start.round + 1 else self.learner.catch_up
 
-        def work() -> Step:
+        def work() -> PeerRound:
             decoded, refused = {}, {}
             for name, (held, arrivals) in taken.items():
                 try:
@@ -275,28 +279,28 @@ class Peer:
                 except Refusal as refusal:
                     decoded[name], refused[name] = None, str(refusal)
             used = {n: one for n, one in decoded.items() if one and one.round >= round - 1 - MAX_STALENESS}
-            learned = Learned(start.state) if opening else learn(start.state, round, used)
+            learned = LocalRound(start.state) if opening else learn(start.state, round, used)
             credits = tuple(Credit(name, one.model.digest) for name, one in sorted(used.items()))
             models, more = (learned.state.model.digest,), {"examples": learned.examples, "opening": opening}
             entry = next_entry(last, round, start.parent, models, credits=credits, **more)
             entry = entry.signed(self._identity.keys, self._plan.run)
             late = dict.fromkeys(taken.keys() - used.keys(), LATE)
-            step = Step(entry, learned, late | refused, decoded)
+            step = PeerRound(entry, learned, late | refused, decoded)
             keep(step)
             return step
 
         self._enter(Phase.WORKING, now_s)
         self._jobs.append(Job(work))
 
-    def _finish(self, step: Step, now_s: float) -> None:
+    def _finish(self, step: PeerRound, now_s: float) -> None:
         state, entry, neighbours = step.learned.state, step.entry, self._neighbours
-        self.start = Start(state, entry.round, entry.number)
+        self.start = PeerState(state, entry.round, entry.number)
         self.replica.add(self.replica.own, entry.packed)
         neighbours.publish(entry, state.model, state.own.get("moments"))
         for name, theirs in step.decoded.items():
             neighbours.settle(name, theirs, now_s)
         for name, why in step.refused.items():
-            self.post.refusals.note(f"{name!r} in round {entry.round}", why, now_s)
+            self.endpoint.refusals.note(f"{name!r} in round {entry.round}", why, now_s)
         if entry.round % self._plan.task.gossip.rewire_every == 0:
             neighbours.silent.clear()
         self._enter(Phase.CLOSING if entry.round >= self._plan.rounds else Phase.WAITING, now_s)
@@ -307,11 +311,11 @@ class Peer:
 
     def _close(self, now_s: float) -> None:
         """Pull until the replica holds every member's last round. Then serve, until theirs do."""
-        post, chains, rounds = self.post, self.replica.chains, self._plan.rounds
+        endpoint, chains, rounds = self.endpoint, self.replica.chains, self._plan.rounds
         if now_s < self._look_at_s:
             return
         self._choose()
-        contacts = [post.contacts[name] for name in self._members()]
+        contacts = [endpoint.contacts[name] for name in self._members()]
         lasts = (
             getattr(chains.get(contact.signer.key[:CHAIN_NAME_BYTES]), "last", None) for contact in contacts
         )
@@ -319,10 +323,12 @@ class Peer:
             last and last.round >= rounds for last in lasts
         )
         waited_s = now_s - self._since_s
-        if is_whole and not post.done:
-            post.done = self.start.round
-            post.greet_all()
-        if waited_s >= self._deadline_s or (post.done and all(contact.hello.done for contact in contacts)):
+        if is_whole and not endpoint.done:
+            endpoint.done = self.start.round
+            endpoint.greet_all()
+        if waited_s >= self._deadline_s or (
+            endpoint.done and all(contact.hello.done for contact in contacts)
+        ):
             self.finished = True
         elif not is_whole:
             self._pull(now_s)

@@ -16,7 +16,7 @@ from ...ledger.entries import Entry, Head
 from ...ledger.file import LEDGER_FILE, ChainFile
 from ...ledger.replicas import ReplicaFolder, chain_name
 from ...protocol import Keys, Traffic
-from .learner import Learner, Plan
+from .learner import GossipPlan, Learner
 from .replica import Replica
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,22 @@ log = logging.getLogger(__name__)
 MAX_DEFAULT_EVALUATIONS = 50
 
 
-def is_evaluated(plan: Plan, round: int) -> bool:
+def is_evaluated(plan: GossipPlan, round: int) -> bool:
     every = plan.task.training.evaluate_every or math.ceil(plan.rounds / MAX_DEFAULT_EVALUATIONS)
     return round % every == 0 or round >= plan.rounds
 
 
-def metrics_of(plan: Plan, state: LearningState, learners: Iterable[Learner]) -> dict[str, float | None]:
+def metrics_of(
+    plan: GossipPlan, state: LearningState, learners: Iterable[Learner]
+) -> dict[str, float | None]:
     """Of the published model: on the test file, or else on these learners' data."""
     trainer, test = plan.assets.trainer, plan.prepared.test
     if test is None:
         return dict(trainer.metrics(np.sum([learner.evaluate(state) for learner in learners], axis=0)))
     return dict(
-        trainer.metrics(trainer.evaluate(state.model.weights, plan.assets_for(state).reading.scaled(test)))
+        trainer.metrics(
+            trainer.evaluate(state.model.weights, plan.assets_for(state).preprocessing.scaled(test))
+        )
     )
 
 
@@ -46,7 +50,7 @@ def total(traffic: Iterable[Traffic]) -> Traffic:
 
 def checkpoint_after(
     before: Checkpoint,
-    plan: Plan,
+    plan: GossipPlan,
     state: LearningState,
     record: RoundRecord,
     names: Iterable[str],
@@ -55,7 +59,7 @@ def checkpoint_after(
     """`names` are the peers whose work went into the round."""
     return msgspec.structs.replace(
         before,
-        assets=plan.assets.with_reading(plan.assets_for(state).reading).blobs,
+        assets=plan.assets.with_preprocessing(plan.assets_for(state).preprocessing).blobs,
         round=record.round,
         head=head,
         states=[state],
@@ -66,15 +70,15 @@ def checkpoint_after(
     )
 
 
-def first_checkpoint(plan: Plan, fingerprint: dict[str, str]) -> Checkpoint:
+def first_checkpoint(plan: GossipPlan, fingerprint: dict[str, str]) -> Checkpoint:
     return Checkpoint(run=plan.run, fingerprint=fingerprint, assets=plan.assets.blobs, states=[plan.first])
 
 
-def commit(folder: RunFolder, plan: Plan, checkpoint: Checkpoint) -> None:
-    folder.commit(checkpoint.with_models(lambda model: model.slimmed(plan.assets.space)))
+def commit(folder: RunFolder, plan: GossipPlan, checkpoint: Checkpoint) -> None:
+    folder.commit(checkpoint.with_models(lambda model: model.slimmed(plan.assets.basis)))
 
 
-class Books:
+class ReplicaStore:
     """A replica on disk."""
 
     def __init__(self, folder: RunFolder, keys: Keys, run: bytes) -> None:

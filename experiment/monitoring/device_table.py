@@ -10,7 +10,7 @@ from ..run_folder import RoundRecord
 from ..suspects import Suspect
 
 
-class Row(msgspec.Struct, array_like=True, gc=False):
+class DeviceTableRow(msgspec.Struct, array_like=True, gc=False):
     """The page takes these in this order."""
 
     name: str
@@ -28,14 +28,14 @@ class Row(msgspec.Struct, array_like=True, gc=False):
 
 def device_table(
     seen: Iterable[DeviceRow], history: Sequence[RoundRecord], suspects: Mapping[str, Suspect], *, live: bool
-) -> list[Row]:
+) -> list[DeviceTableRow]:
     """The most troubled first. Unless the run is `live`, nobody knows who is online."""
-    rows = {device.name: Row(*msgspec.structs.astuple(device)) for device in seen}
+    rows = {device.name: DeviceTableRow(*msgspec.structs.astuple(device)) for device in seen}
     for row in () if live else rows.values():
         row.state = "revoked" if row.state == "revoked" else ""
 
-    def row_of(name: str) -> Row:
-        return rows.get(name) or rows.setdefault(name, Row(name))
+    def row_of(name: str) -> DeviceTableRow:
+        return rows.get(name) or rows.setdefault(name, DeviceTableRow(name))
 
     for record in history:
         for name, why in record.refused.items():

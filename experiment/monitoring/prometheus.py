@@ -7,9 +7,9 @@ from typing import get_args
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ...foundation.local_site import Response
+from ...foundation.local_site import HttpResponse
 from ..live import State
-from .run_view import Status
+from .run_view import RunStatus
 
 # By name: the help text, and the label beside "run", if any.
 _GAUGES = {
@@ -29,7 +29,7 @@ _COUNTERS = {
 }
 
 
-def exposition(statuses: Sequence[Status]) -> Response:
+def exposition(statuses: Sequence[RunStatus]) -> HttpResponse:
     families = {
         name: kind(f"fedling_{name}", text, labels=["run", label] if label else ["run"])
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS))
@@ -39,7 +39,7 @@ def exposition(statuses: Sequence[Status]) -> Response:
         for name, labels, value in _samples(status):
             if value is not None:
                 families[name].add_metric([status.name, *labels], value)
-    return Response(generate_latest(_Collected(list(families.values()))), CONTENT_TYPE_PLAIN_0_0_4)
+    return HttpResponse(generate_latest(_Collected(list(families.values()))), CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Collected:
         return self.families
 
 
-def _samples(status: Status) -> Iterator[tuple[str, list[str], float | None]]:
+def _samples(status: RunStatus) -> Iterator[tuple[str, list[str], float | None]]:
     for state in get_args(State):
         yield "state", [state], int(state == status.state)
     yield "round", [], status.round

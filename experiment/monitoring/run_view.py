@@ -12,10 +12,19 @@ import msgspec
 from ...foundation import FedlingError, PathLike
 from ...protocol import Traffic
 from .. import suspects
-from ..live import DEVICES_FILE, LIVE_FILE, SILENT_S, Live, Progress, State, read_devices, read_live
+from ..live import (
+    DEVICES_FILE,
+    LIVE_FILE,
+    SILENT_S,
+    LiveStatus,
+    RoundProgress,
+    State,
+    read_devices,
+    read_live,
+)
 from ..run_folder import PrivacySpent, RoundRecord, RunFolder, Summary
 from .curves import Curve, curves
-from .device_table import Row, device_table
+from .device_table import DeviceTableRow, device_table
 
 T = TypeVar("T")
 
@@ -25,7 +34,7 @@ _GOING = ("running", "staying")
 _HISTORY, _SUMMARY = "history.jsonl", "summary.json"
 
 
-class Status(msgspec.Struct, frozen=True, kw_only=True):
+class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     """How a run stands. `fedling report --json` prints one for each run."""
 
     format: int = 1
@@ -33,7 +42,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     state: State | None  # None until it has begun
     round: int  # the last finished one
     rounds: int  # that the task asks for, or 0 if that is unknown
-    progress: Progress | None
+    progress: RoundProgress | None
     trouble: str
     online: int | None
     joined: int | None
@@ -50,7 +59,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     unreadable: list[str]  # what is wrong with its files
 
 
-class _Kept(Generic[T]):
+class _CachedFile(Generic[T]):
     """What was last made of a file. While the file is unreadable the value stays, beside the `error`."""
 
     def __init__(self, path: Path, read: Callable[[], T], empty: T) -> None:
@@ -89,13 +98,13 @@ class RunView:
 
     def __init__(self, path: Path, name: str = "") -> None:
         self.path, self.name = path, _text(name or path.resolve().name)
-        self._history = _Kept(path / _HISTORY, lambda: _History(RunFolder(path).history()), _History())
-        self._summary = _Kept[Summary | None](path / _SUMMARY, self._read_summary, None)
-        self._seen = _Kept(path / DEVICES_FILE, lambda: read_devices(path), [])
-        self._suspects = _Kept(path / suspects.FILE, lambda: suspects.read_suspects(path), {})
+        self._history = _CachedFile(path / _HISTORY, lambda: _History(RunFolder(path).history()), _History())
+        self._summary = _CachedFile[Summary | None](path / _SUMMARY, self._read_summary, None)
+        self._seen = _CachedFile(path / DEVICES_FILE, lambda: read_devices(path), [])
+        self._suspects = _CachedFile(path / suspects.FILE, lambda: suspects.read_suspects(path), {})
         self._of_status = (self._history, self._summary, self._suspects)
 
-    def status(self, ending_with: Summary | None = None) -> Status:
+    def status(self, ending_with: Summary | None = None) -> RunStatus:
         """Looks at the folder anew. A run that writes its own report gives its summary."""
         for file in self._of_status:
             file.refresh()
@@ -104,14 +113,14 @@ class RunView:
         if summary and last and last.round > summary.rounds and not ending_with:
             summary = None  # the run went on
         state = "finished" if ending_with else self._state(live, summary)
-        summary, live = summary if state in ("finished", "staying") else None, live or Live()
+        summary, live = summary if state in ("finished", "staying") else None, live or LiveStatus()
         going, latest = state in _GOING, summary or last
         privacy = latest and latest.privacy
         private = live.private or bool(privacy and privacy.epsilon is not None)
         counts = summary or history
         spent = (Traffic(), *filter(None, (live.bytes, last and last.bytes)))  # either may be the newer
         standings = Counter(suspect.standing for suspect in self._suspects.value.values())
-        return Status(
+        return RunStatus(
             name=self.name,
             state=state,
             round=summary.rounds if summary else last.round if last else 0,
@@ -143,14 +152,14 @@ class RunView:
         self._history.refresh()
         return self._history.value.curves
 
-    def devices(self, status: Status) -> list[Row]:
+    def devices(self, status: RunStatus) -> list[DeviceTableRow]:
         if status.private:
             return []
         self._seen.refresh()
         live = status.state in _GOING
         return device_table(self._seen.value, self._history.value.records, self._suspects.value, live=live)
 
-    def _state(self, live: Live | None, summary: Summary | None) -> State | None:
+    def _state(self, live: LiveStatus | None, summary: Summary | None) -> State | None:
         if live and live.state in _GOING:
             return live.state
         if summary:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ...foundation import FedlingError, PathLike
-from ...foundation.local_site import Request, Response, Route, file_route, local_site
+from ...foundation.local_site import HttpRequest, HttpResponse, Route, file_route, local_site
 from .page import render_live_page, script_files
 from .run_view import RunView, open_runs
 
@@ -24,7 +24,7 @@ def dashboard(
     """
     watched, page = _Watched(open_runs(runs, wait=wait)), render_live_page().encode()
     routes: dict[str, Route] = {
-        "GET /": lambda _: Response(page, "text/html; charset=utf-8"),
+        "GET /": lambda _: HttpResponse(page, "text/html; charset=utf-8"),
         **{f"GET /{name}": file_route(path) for name, path in script_files().items()},
         "GET /runs": watched.statuses,
         "GET /curves": watched.curves,
@@ -46,27 +46,27 @@ class _Watched:
         self._views, self._lock = {str(number): view for number, view in enumerate(views)}, threading.Lock()
         self._exposition, self.polled_at_s = exposition, -math.inf
 
-    def statuses(self, _: Request) -> Response:
+    def statuses(self, _: HttpRequest) -> HttpResponse:
         with self._lock:
             self.polled_at_s = time.monotonic()
-            return Response.json(
+            return HttpResponse.json(
                 [{"status": view.status(), "stamps": view.stamps()} for view in self._views.values()]
             )
 
-    def curves(self, request: Request) -> Response:
+    def curves(self, request: HttpRequest) -> HttpResponse:
         with self._lock:
-            return Response.json(self._chosen(request).curves())
+            return HttpResponse.json(self._chosen(request).curves())
 
-    def devices(self, request: Request) -> Response:
+    def devices(self, request: HttpRequest) -> HttpResponse:
         view = self._chosen(request)
         with self._lock:
-            return Response.json(view.devices(view.status()))
+            return HttpResponse.json(view.devices(view.status()))
 
-    def metrics(self, _: Request) -> Response:
+    def metrics(self, _: HttpRequest) -> HttpResponse:
         with self._lock:
             return self._exposition([view.status() for view in self._views.values()])
 
-    def _chosen(self, request: Request) -> RunView:
+    def _chosen(self, request: HttpRequest) -> RunView:
         if (view := self._views.get(request.query.get("run", "0"))) is None:
             raise FedlingError(f"Runs are numbered from 0 to {len(self._views) - 1}.")
         return view

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...quantization import Layout, Pace
+from ...quantization import Layout, RoundInfo
 from ..aggregation import Accumulator, Aggregate, Aggregator, State
 from ..contribution import Contribution
 from ..upload import Upload
@@ -34,7 +34,7 @@ class Agnostic:
         )
         return next(matching, name)
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         return self.inner.upload(state.get("inner", {}), layout, pace)
 
     def zero(self, state: State, layout: Layout) -> Accumulator:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...quantization import length
+from ...quantization import l2_norm
 from ..aggregation import Accumulator, Aggregate, State
 from ..contribution import Contribution
 from .sketch import sketch_of, unit
@@ -25,7 +25,7 @@ FORGETTING = 0.15  # the share of a device's remembered past that each update re
 
 
 @dataclass(frozen=True)
-class Sign:
+class AnomalySignal:
     """A kind of evidence. It adds up over a device's updates, from 0 to its ceiling (a CUSUM; Page 1954)."""
 
     reason: str
@@ -40,31 +40,33 @@ class Sign:
 
 
 SIGNS = {
-    "long": Sign("its updates are far longer than the others'", math.log(2.5), math.log(1.7)),
-    "uphill": Sign("its updates climb the loss instead of descending it", 0.015, 0.1),
+    "long": AnomalySignal("its updates are far longer than the others'", math.log(2.5), math.log(1.7)),
+    "uphill": AnomalySignal("its updates climb the loss instead of descending it", 0.015, 0.1),
     # A device with new data can look uphill too, but then the model follows it.
-    "contrary": Sign("its updates climb the loss, against the fleet's", 0.015, 0.1),
-    "stale": Sign("its updates do not answer to the model that it is sent", 0.0, 0.06, ceiling=0.75),
-    "undoing": Sign("its updates undo what the model has learned", 0.04, 0.1, ceiling=0.75),
-    "alike": Sign("its updates are oddly like another device's", 0.3, 0.2, ceiling=0.75),
-    "boastful": Sign("it claims far more examples than the others", math.log(100), math.log(3), ceiling=0.75),
+    "contrary": AnomalySignal("its updates climb the loss, against the fleet's", 0.015, 0.1),
+    "stale": AnomalySignal("its updates do not answer to the model that it is sent", 0.0, 0.06, ceiling=0.75),
+    "undoing": AnomalySignal("its updates undo what the model has learned", 0.04, 0.1, ceiling=0.75),
+    "alike": AnomalySignal("its updates are oddly like another device's", 0.3, 0.2, ceiling=0.75),
+    "boastful": AnomalySignal(
+        "it claims far more examples than the others", math.log(100), math.log(3), ceiling=0.75
+    ),
 }
 
 Measures = dict[str, float]  # by sign
 
 
 @dataclass(frozen=True)
-class Glance:
+class UpdateSketch:
     """What is kept of one update until its cohort can be compared."""
 
-    length: float
+    l2_norm: float
     rows: float  # that the device says it trained on
     examples: float  # that it says it has
     direction: np.ndarray
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Cosines:
     """Cosines that set an update beside its device's earlier ones, and the model's move since those."""
 
     with_model: float  # of the change in its direction, and the move
@@ -72,14 +74,14 @@ class _Turn:
     sameness: float  # of its direction and its usual one
 
 
-class Examiner:
+class AnomalyDetector:
     """Remembers each device's usual direction, and where the model stood meanwhile."""
 
     def __init__(self) -> None:
         self._pasts: dict[str, tuple[np.ndarray, np.ndarray, int]] = {}
         self._start: np.ndarray | None = None
 
-    def measures(self, group: dict[str, Glance], weights: np.ndarray | None) -> dict[str, Measures]:
+    def measures(self, group: dict[str, UpdateSketch], weights: np.ndarray | None) -> dict[str, Measures]:
         """`weights` are the trainable ones that the group worked on."""
         by_sign = _compared(group) if len(group) >= LEAST_GROUP else {}
         if weights is not None:
@@ -93,7 +95,7 @@ class Examiner:
             by_sign["undoing"] = _beyond_cohort({n: -float(g.direction @ learned) for n, g in group.items()})
         return {name: {sign: of[name] for sign, of in by_sign.items() if name in of} for name in group}
 
-    def _turn(self, name: str, direction: np.ndarray, place: np.ndarray) -> _Turn | None:
+    def _turn(self, name: str, direction: np.ndarray, place: np.ndarray) -> _Cosines | None:
         if name not in self._pasts:
             self._pasts[name] = (direction, place, 1)  # a cohort's newcomers share one place
             if len(self._pasts) > REMEMBERED:
@@ -103,10 +105,10 @@ class Examiner:
         turn, move, share = direction - usual, place - usual_place, max(FORGETTING, 1 / (count + 1))
         self._pasts[name] = (usual + share * turn, usual_place + share * move, count + 1)
         move, usual = unit(move), unit(usual)
-        return _Turn(float(unit(turn) @ move), -float(usual @ move), float(usual @ direction))
+        return _Cosines(float(unit(turn) @ move), -float(usual @ move), float(usual @ direction))
 
 
-def _unmoved(turns: dict[str, _Turn]) -> dict[str, float]:
+def _unmoved(turns: dict[str, _Cosines]) -> dict[str, float]:
     """By how much a device both answers the model's move less than most, and repeats itself more."""
     if len(turns) < LEAST_GROUP:
         return {}
@@ -126,18 +128,18 @@ def _beyond_cohort(cosines: dict[str, float]) -> dict[str, float]:
     return {name: (cosine - usual) / discount for name, cosine in cosines.items()}
 
 
-def _compared(group: dict[str, Glance]) -> dict[str, dict[str, float]]:
-    glances = list(group.values())
-    lengths, rows, examples = np.log([(max(g.length, 1e-300), g.rows, g.examples) for g in glances]).T
-    directions = np.array([glance.direction for glance in glances])
-    nearest = (directions @ directions.T - 2 * np.eye(len(glances))).max(axis=1)
+def _compared(group: dict[str, UpdateSketch]) -> dict[str, dict[str, float]]:
+    sketches = list(group.values())
+    lengths, rows, examples = np.log([(max(g.l2_norm, 1e-300), g.rows, g.examples) for g in sketches]).T
+    directions = np.array([sketch.direction for sketch in sketches])
+    nearest = (directions @ directions.T - 2 * np.eye(len(sketches))).max(axis=1)
     # More steps make a longer update, but a claim of many cannot excuse just any length.
     excused = np.clip((rows - np.median(rows)) / 2, 0, math.log(10))
     measures = {
         "alike": nearest - np.quantile(nearest, 0.25),
         "boastful": examples - np.median(examples),
     }
-    if 2 * sum(glance.length > 0 for glance in glances) > len(glances):
+    if 2 * sum(sketch.l2_norm > 0 for sketch in sketches) > len(sketches):
         measures["long"] = lengths - np.median(lengths) - excused
     return {sign: dict(zip(group, values.tolist(), strict=True)) for sign, values in measures.items()}
 
@@ -149,12 +151,16 @@ class Screening:
     """
 
     def __init__(
-        self, inner: Accumulator, size: int, examine: Callable[[dict[str, Glance]], None], ignored: Set[str]
+        self,
+        inner: Accumulator,
+        size: int,
+        examine: Callable[[dict[str, UpdateSketch]], None],
+        ignored: Set[str],
     ) -> None:
         self._ignored, self._is_empty = ignored, True
         self._spare: tuple[str, Contribution] | None = None  # an ignored one, in case no other comes
         self._inner, self._size, self._examine, self.streams = inner, size, examine, inner.streams
-        self._glances: list[tuple[str, Glance]] = []
+        self._sketches: list[tuple[str, UpdateSketch]] = []
 
     def accumulate(self, name: str, contribution: Contribution) -> None:
         if name in self._ignored:
@@ -168,8 +174,8 @@ class Screening:
             return
         dense = update.values if isinstance(update.indices, slice) else update.to_dense(self._size)
         rows, examples = max(float(contribution.sums[1]), 1), max(contribution.weight, 1)
-        self._glances.append((name, Glance(length(dense), rows, examples, unit(sketch_of(dense)))))
-        if len(self._glances) == 2 * GROUP:
+        self._sketches.append((name, UpdateSketch(l2_norm(dense), rows, examples, unit(sketch_of(dense)))))
+        if len(self._sketches) == 2 * GROUP:
             self._judge(GROUP)
 
     def partial(self) -> State:
@@ -180,7 +186,7 @@ class Screening:
         self._is_empty = False
 
     def report(self) -> Aggregate:
-        self._judge(len(self._glances))
+        self._judge(len(self._sketches))
         if self._is_empty and self._spare:
             name, one = self._spare
             assert one.update and one.state_update is not None
@@ -190,5 +196,5 @@ class Screening:
         return self._inner.report()
 
     def _judge(self, count: int) -> None:
-        group, self._glances = dict(sorted(self._glances[:count])), self._glances[count:]
+        group, self._sketches = dict(sorted(self._sketches[:count])), self._sketches[count:]
         self._examine(group)

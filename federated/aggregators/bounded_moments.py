@@ -9,7 +9,7 @@ import numpy as np
 
 from ...models.data import moments_size
 from ...models.examples import Signature
-from ...quantization import Layout, Pace
+from ...quantization import Layout, RoundInfo
 from ..aggregation import Accumulator, Aggregate, State, WeightedMean
 from ..contribution import Contribution
 from ..upload import Upload
@@ -24,7 +24,7 @@ class BoundedMoments:
     signature: Signature
     share: float = 0.0  # of the devices that may lie; one always may
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         return WeightedMean().upload(state, layout, pace)
 
     def zero(self, state: State, layout: Layout) -> Accumulator:

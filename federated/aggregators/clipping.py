@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...quantization import Layout, Pace, length, steps
+from ...quantization import Layout, RoundInfo, l2_norm, steps
 from ..aggregation import Accumulator, Aggregate, Aggregator, State
 from ..contribution import Contribution
 from ..upload import Upload
@@ -25,7 +25,7 @@ class Clipped:
     inner: Aggregator
     multiple: float = 3.0
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         upload = self.inner.upload(state.get("inner", {}), layout, pace)
         if not (caps := state.get("caps")):
             return upload
@@ -48,8 +48,8 @@ class _Clipping:
         assert contribution.update is not None and contribution.state_update is not None
         self._sizes[name] = (
             contribution.weight,
-            length(contribution.update.values),
-            length(contribution.state_update),
+            l2_norm(contribution.update.values),
+            l2_norm(contribution.state_update),
         )
         if self._caps is None:
             self._held[name] = contribution

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from .krum import multi_krum
-from .robust import Cohort, Verdict
+from .robust import CohortUpdates, Verdict
 from .sketch import sketch_of, unit
 
 REMEMBERED = 1000  # devices, the most recently seen
@@ -19,7 +19,7 @@ SPARED = 1.6  # times the median Krum score: honest devices with the most to tea
 SPARED_AT_FIRST = 2.0
 
 
-def foolsgold(cohort: Cohort) -> Verdict:
+def foolsgold(cohort: CohortUpdates) -> Verdict:
     histories: dict[str, np.ndarray] = dict(cohort.memory)
     for name, update in zip(cohort.names, cohort.updates, strict=True):
         histories[name] = histories.pop(name, 0) + unit(sketch_of(update))
@@ -31,7 +31,7 @@ def foolsgold(cohort: Cohort) -> Verdict:
     return Verdict(trust, memory=histories)
 
 
-def foolsgold_krum(cohort: Cohort, share: float) -> Verdict:
+def foolsgold_krum(cohort: CohortUpdates, share: float) -> Verdict:
     """Multi-Krum among those that FoolsGold mostly trusts: one finds outliers, the other the too alike."""
     verdict = foolsgold(cohort)
     # Gross outliers go first, while honest devices that FoolsGold doubts for being alike still outvote them.
@@ -50,7 +50,7 @@ def foolsgold_krum(cohort: Cohort, share: float) -> Verdict:
     return replace(verdict, trust=trust)
 
 
-def _still(cohort: Cohort) -> np.ndarray:
+def _still(cohort: CohortUpdates) -> np.ndarray:
     return np.zeros(cohort.layout.size + cohort.layout.state_size)
 
 

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from .robust import Cohort, Verdict, liars_among
+from .robust import CohortUpdates, Verdict, liars_among
 
 
-def krum(cohort: Cohort, share: float) -> Verdict:
+def krum(cohort: CohortUpdates, share: float) -> Verdict:
     """The one most central update."""
     return _most_central(cohort, liars_among(len(cohort.names), share), 1)
 
 
-def multi_krum(cohort: Cohort, share: float, spared: float = 0.0) -> Verdict:
+def multi_krum(cohort: CohortUpdates, share: float, spared: float = 0.0) -> Verdict:
     """The mean of all but that `share` of the updates, and of any within `spared` times the median score."""
     liars = liars_among(len(cohort.names), share)
     return _most_central(cohort, liars, len(cohort.names) - liars, spared)
 
 
-def _most_central(cohort: Cohort, liars: int, kept: int, spared: float = 0.0) -> Verdict:
+def _most_central(cohort: CohortUpdates, liars: int, kept: int, spared: float = 0.0) -> Verdict:
     count = len(cohort.names)
     rows = cohort.updates / (np.abs(cohort.updates).max() or 1)  # so that no square overflows or vanishes
     products = (rows @ rows.T).astype(np.float64)

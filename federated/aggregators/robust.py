@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...quantization import Delta, Layout, Pace, length
+from ...quantization import Delta, Layout, RoundInfo, l2_norm
 from ..aggregation import Accumulator, Aggregate, Aggregator, State
 from ..contribution import Contribution
 from ..upload import Upload
@@ -17,7 +17,7 @@ MAX_GROWTH = 1.5  # of the typical length in a round, so that one cohort with a 
 
 
 @dataclass(frozen=True)
-class Cohort:
+class CohortUpdates:
     """A round's updates as rows, in the order of their devices' names."""
 
     names: list[str]
@@ -39,9 +39,9 @@ class Robust:
     """`inner`, over those updates that `judge` trusts."""
 
     inner: Aggregator
-    judge: Callable[[Cohort], Verdict]
+    judge: Callable[[CohortUpdates], Verdict]
 
-    def upload(self, state: State, layout: Layout, pace: Pace) -> Upload:
+    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         return self.inner.upload(state.get("inner", {}), layout, pace)
 
     def zero(self, state: State, layout: Layout) -> Accumulator:
@@ -66,7 +66,7 @@ class _Holding:
 
     def report(self) -> Aggregate:
         layout, state = self._layout, self._state
-        lengths = {name: length(one.update.values) if one.update else 0 for name, one in self._held.items()}
+        lengths = {name: l2_norm(one.update.values) if one.update else 0 for name, one in self._held.items()}
         most = OUTRIGHT_LENGTH * statistics.median_high(lengths.values()) or np.inf
         names = sorted(name for name in self._held if lengths[name] <= most)
         held = [self._held[name] for name in names]
@@ -74,7 +74,9 @@ class _Holding:
         updates, typical = _bounded([one.update for one in held], layout.size, before[0])
         states = [None if one.state_update is None else Delta.dense(one.state_update) for one in held]
         state_updates, typical_state = _bounded(states, layout.state_size, before[1])
-        verdict = self._rule.judge(Cohort(names, updates, state_updates, layout, state.get("memory", {})))
+        verdict = self._rule.judge(
+            CohortUpdates(names, updates, state_updates, layout, state.get("memory", {}))
+        )
 
         # Of the whole cohort, since liars may be most of the few that a rule keeps. And no multiple of it,
         # so that to claim more examples gains nothing.
@@ -102,7 +104,7 @@ class _Holding:
 
 def _bounded(deltas: list[Delta | None], size: int, typical_before: float) -> tuple[np.ndarray, float]:
     """The deltas as rows, none of them much longer than the typical one; and that one's length."""
-    lengths = [length(delta.values) if delta else 0.0 for delta in deltas]
+    lengths = [l2_norm(delta.values) if delta else 0.0 for delta in deltas]
     typical = _typical(lengths, typical_before)
     rows, most = np.zeros((len(deltas), size), np.float32), MAX_LENGTH * typical
     for row, delta, own in zip(rows, deltas, lengths, strict=True):

@@ -7,13 +7,13 @@ from ..aggregation import Aggregator
 from .clipping import Clipped
 from .foolsgold import foolsgold, foolsgold_krum
 from .krum import krum, multi_krum
-from .robust import Cohort, Robust, Verdict
+from .robust import CohortUpdates, Robust, Verdict
 from .trimming import median, trimmed_mean
 
 TOLERATED = 0.3  # the share of a round's devices that may lie, for the rules that must be told
 
 # Those that need single updates, by the tolerated share.
-_JUDGES: dict[str, Callable[[float], Callable[[Cohort], Verdict]]] = {
+_JUDGES: dict[str, Callable[[float], Callable[[CohortUpdates], Verdict]]] = {
     "median": lambda _share: median,
     "trimmed_mean": lambda share: partial(trimmed_mean, share=share),
     "krum": lambda share: partial(krum, share=share),

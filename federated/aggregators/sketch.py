@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ...quantization import length
+from ...quantization import l2_norm
 
 SIZE = 2048  # a cosine between two sketches is off by about 0.02
 
@@ -24,5 +24,5 @@ def sketch_of(vector: np.ndarray) -> np.ndarray:
 
 def unit(vector: np.ndarray) -> np.ndarray:
     """Of length 1, or else all zero."""
-    size = length(vector)
+    size = l2_norm(vector)
     return (vector / np.float64(size) if 0 < size < np.inf else np.zeros(len(vector))).astype(np.float32)

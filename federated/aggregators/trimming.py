@@ -7,15 +7,15 @@ and turned back.
 
 import numpy as np
 
-from .robust import Cohort, Verdict, liars_among
+from .robust import CohortUpdates, Verdict, liars_among
 from .sketch import random_signs
 
 
-def median(cohort: Cohort) -> Verdict:
+def median(cohort: CohortUpdates) -> Verdict:
     return trimmed_mean(cohort, 0.5)
 
 
-def trimmed_mean(cohort: Cohort, share: float) -> Verdict:
+def trimmed_mean(cohort: CohortUpdates, share: float) -> Verdict:
     """Leaves out that `share` of the values at each end."""
     count, layout = len(cohort.names), cohort.layout
     cut, signs = liars_among(count, share), random_signs(layout.size)

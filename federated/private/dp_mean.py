@@ -15,9 +15,9 @@ from msgspec import Meta
 
 from ...foundation import Refusal
 from ...models.bundle import Bundle
-from ...privacy.modular_vector import Lanes, LaneShape
+from ...privacy.modular_vector import ModularVector, VectorShape
 from ...privacy.noise import noise
-from ...quantization import length
+from ...quantization import l2_norm
 from ...quantization.projection import Projection, round_randomly
 from .. import spread
 from ..aggregation import Aggregate, State
@@ -49,7 +49,7 @@ class Scores(ClientWork, frozen=True, tag="scores"):
         return LocalResult(1, np.array([spread.to_unit(name, value) for name, value in metrics.items()]))
 
 
-class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
+class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
     noise: Noise
     multiplier: Annotated[float, Meta(gt=0, le=1000)]
     projection: Projection | None = None  # for work that makes an update; other work's sums are cut to ±1
@@ -67,7 +67,7 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
         size: int,
         devices: int,
         hidden: bool,
-    ) -> "PrivateMean":
+    ) -> "DpMean":
         """Keeping fewer coordinates adds no noise, only an error that the noise dwarfs (Chen et al. 2022).
 
         Where the sum is `hidden`, the lanes must have room for all of it.
@@ -85,11 +85,11 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
                 return msgspec.structs.replace(mean, bits=bits)
             kept *= 0.9
 
-    def shape(self, work: ClientWork, bundle: Bundle) -> LaneShape:
+    def shape(self, work: ClientWork, bundle: Bundle) -> VectorShape:
         if self.projection is None:
-            return LaneShape(0, self.bits, 1 + work.sums_size(bundle))
+            return VectorShape(0, self.bits, 1 + work.sums_size(bundle))
         self.projection.check(bundle.size)
-        return LaneShape(self.projection.kept, self.bits, 1 + self.adaptive)
+        return VectorShape(self.projection.kept, self.bits, 1 + self.adaptive)
 
     def sensitivity(self, sums: int) -> float:
         """The greatest length of one device's integers."""
@@ -97,7 +97,9 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
             return _SURVEY_STEPS * math.sqrt(sums)
         return math.hypot(self._rounded_length, self._vote * self.adaptive)
 
-    def lanes(self, work: ClientWork, result: LocalResult, bundle: Bundle, rng: np.random.Generator) -> Lanes:
+    def lanes(
+        self, work: ClientWork, result: LocalResult, bundle: Bundle, rng: np.random.Generator
+    ) -> ModularVector:
         """The device half. It never uses `rng`, which follows from the task's seed."""
         if self.projection is None:
             narrow, wide = np.zeros(0), np.rint(_SURVEY_STEPS * np.clip(np.nan_to_num(result.sums), -1, 1))
@@ -105,19 +107,19 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
             coordinates = self.projection.apply(
                 np.zeros(bundle.size) if result.update is None else result.update
             )
-            size = length(coordinates)
+            size = l2_norm(coordinates)
             narrow = self._rounded(coordinates.astype(np.float64) * (self._length / max(size, self.clip)))
             wide = np.array([self._vote if size <= self.clip else -self._vote] * self.adaptive)
         lanes = self.shape(work, bundle).of(narrow, np.append(1, wide).astype(np.int64))
         return self.with_noise(lanes) if self.noise == "local" else lanes
 
-    def with_noise(self, lanes: Lanes, shares: float = 1) -> Lanes:
+    def with_noise(self, lanes: ModularVector, shares: float = 1) -> ModularVector:
         """One of so many shares of the noise, added in place. The first wide lane only counts devices."""
         narrow, wide = self._noise(lanes.shape, shares)
         lanes.add(lanes.shape.of(narrow, wide))
         return lanes
 
-    def check(self, lanes: Lanes) -> None:
+    def check(self, lanes: ModularVector) -> None:
         """Of one device's lanes, where the server sees them."""
         narrow, wide = lanes.signed()
         if self.noise == "central":
@@ -143,7 +145,7 @@ class PrivateMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
             state["clip"] = min(max(self.clip * math.exp(-max(0.2, 2 / round) * excess), 1e-12), 1e12)
         return Aggregate(devices, np.array([math.nan, 1]), update, state, {"clip": self.clip})
 
-    def _noise(self, shape: LaneShape, shares: float) -> tuple[np.ndarray, np.ndarray]:
+    def _noise(self, shape: VectorShape, shares: float) -> tuple[np.ndarray, np.ndarray]:
         deviation = self.multiplier * self.sensitivity(shape.wide - 1) / math.sqrt(shares)
         narrow, wide = np.split(noise(deviation, shape.narrow + shape.wide - 1), [shape.narrow])
         return narrow, np.append(0, wide)

@@ -15,9 +15,9 @@ from msgspec import Meta
 
 from ...foundation import Refusal
 from ...models.bundle import Bundle
-from ...privacy.modular_vector import Lanes, LaneShape, Limbs
-from ...privacy.wrapping import Unsound, wrapped_share
-from ...quantization import length, steps
+from ...privacy.modular_vector import Limbs, ModularVector, VectorShape
+from ...privacy.wrapping import InvalidSum, wrapped_share
+from ...quantization import l2_norm, steps
 from ...quantization.projection import Projection, round_randomly
 from ..aggregation import Aggregate, State
 from ..work import ClientWork, LocalResult, layout_of
@@ -34,7 +34,7 @@ _SIZES = 7  # the weight; then three logarithms, and whether each has one
 _Positive = Annotated[float, Meta(gt=0)]
 
 
-class SharedGrid(msgspec.Struct, frozen=True, array_like=True, tag=0):
+class SecAggQuantizer(msgspec.Struct, frozen=True, array_like=True, tag=0):
     projection: Projection | None = None  # for work that makes an update
     bits: Annotated[int, Meta(ge=2, le=32)] = 8
     step: _Positive | None = None  # None in a pilot
@@ -44,7 +44,7 @@ class SharedGrid(msgspec.Struct, frozen=True, array_like=True, tag=0):
     @classmethod
     def planned(
         cls, state: State, bundle: Bundle, devices: int, bits_a_weight: float, seed: bytes, *, clips: bool
-    ) -> "SharedGrid":
+    ) -> "SecAggQuantizer":
         """Fewer, wider lanes keep the rounding of many devices from drowning their sum."""
         size = bundle.trainable_size
         if "squares" not in state:
@@ -66,18 +66,20 @@ class SharedGrid(msgspec.Struct, frozen=True, array_like=True, tag=0):
             projection, bits, max(spread / _deviation_for(bits), 1e-35), caps, codes.astype(np.int8).tobytes()
         )
 
-    def shape(self, work: ClientWork, bundle: Bundle) -> LaneShape:
+    def shape(self, work: ClientWork, bundle: Bundle) -> VectorShape:
         exact, moderate = self._wide_counts(work, bundle)
         narrow = self.projection.kept if self.projection and self.step else 0
-        return LaneShape(narrow, self.bits, 1 + _ANY.count * exact + _MODERATE.count * moderate)
+        return VectorShape(narrow, self.bits, 1 + _ANY.count * exact + _MODERATE.count * moderate)
 
-    def lanes(self, work: ClientWork, result: LocalResult, bundle: Bundle, rng: np.random.Generator) -> Lanes:
+    def lanes(
+        self, work: ClientWork, result: LocalResult, bundle: Bundle, rng: np.random.Generator
+    ) -> ModularVector:
         """The device half."""
         narrow, exact, moderate = np.zeros(0), np.append(result.examples, result.sums), np.zeros(0)
         if self.projection and result.update is not None:
             caps = self.caps or (math.inf,) * 3
             weight, parts = min(result.examples, caps[0]), np.split(result.update, [bundle.trainable_size])
-            pulls = [weight * length(part) for part in parts]
+            pulls = [weight * l2_norm(part) for part in parts]
             update, state_update = (
                 part * np.float32(weight * min(1, cap / pull) if pull else 0)
                 for part, cap, pull in zip(parts, caps[1:], pulls, strict=True)
@@ -90,43 +92,43 @@ class SharedGrid(msgspec.Struct, frozen=True, array_like=True, tag=0):
                 narrow = round_randomly(np.clip(coordinates / self.step, -(2**40), 2**40), rng)
             else:
                 exact = np.concatenate(
-                    [exact[:1], 0 * exact[1:], coordinates, layout_of(bundle).blocks.spreads(update) ** 2]
+                    [exact[:1], 0 * exact[1:], coordinates, layout_of(bundle).blocks.rms(update) ** 2]
                 )
         wide = np.concatenate([[1], _ANY.split(exact), _MODERATE.split(moderate)])
         return self.shape(work, bundle).of(narrow, wide)
 
     def aggregate(
-        self, work: ClientWork, total: Lanes, devices: int, invited: int, bundle: Bundle, state: State
+        self, work: ClientWork, total: ModularVector, devices: int, invited: int, bundle: Bundle, state: State
     ) -> Aggregate:
         """The server half. After a pilot the aggregate has a state, but no update."""
         residues, wide = total.signed()
         exact, moderate = np.split(wide[1:], [_ANY.count * self._wide_counts(work, bundle)[0]])
         (examples,), sums, pilot = np.split(_ANY.join(exact), [1, 1 + work.sums_size(bundle)])
         if examples < 0 or not work.could_give(sums, bundle, devices):
-            raise Unsound("no data has the sums that its devices sent")
+            raise InvalidSum("no data has the sums that its devices sent")
         if self.projection is None:
             return Aggregate(examples, sums, None, examples=examples)
         (weight,), logarithms, counts, state_update = np.split(_MODERATE.join(moderate), [1, 4, _SIZES])
         least, most = (self.caps[0] / 30, self.caps[0]) if self.caps else (1, math.inf)
         if not least <= weight / devices <= 1.001 * most or examples < devices:
-            raise Unsound("its devices' weights add up to an unlikely total")
-        if self.caps and length(state_update) > 1.001 * devices * self.caps[2] + 1e-6:
-            raise Unsound("its running statistics moved further than their cap allows")
+            raise InvalidSum("its devices' weights add up to an unlikely total")
+        if self.caps and l2_norm(state_update) > 1.001 * devices * self.caps[2] + 1e-6:
+            raise InvalidSum("its running statistics moved further than their cap allows")
         means = np.clip(logarithms / np.maximum(counts, 1), -80, 80)
         caps = np.where(counts > 0, _CAP_MULTIPLE * np.exp(means), state.get("caps", math.inf))
         blocks = layout_of(bundle).blocks
         if self.step is None:
             coordinates, squares = np.split(pilot, [self.projection.kept])
             squares = np.maximum(squares, 0)
-            squares *= (length(coordinates) * invited / devices) ** 2 / (squares @ blocks.sizes or 1)
+            squares *= (l2_norm(coordinates) * invited / devices) ** 2 / (squares @ blocks.sizes or 1)
             first = {"squares": squares, "caps": caps.tolist(), "devices": invited, "rounds": 0}
             return Aggregate(weight, sums, None, first)
         wrapped = wrapped_share(residues, self.bits)
         summed = self.projection.restore(residues * self.step, bundle.trainable_size) * self._scales(bundle)
         # Restoring lengthens a vector by what its kept coordinates leave open.
-        now = (blocks.spreads(summed) * invited / devices / self.projection.gain(len(summed))) ** 2
+        now = (blocks.rms(summed) * invited / devices / self.projection.gain(len(summed))) ** 2
         if self.caps and math.sqrt(now @ blocks.sizes) > 2 * invited * self.caps[1]:
-            raise Unsound("its sum is longer than its devices' caps allow")
+            raise InvalidSum("its sum is longer than its devices' caps allow")
         before = state["squares"] * invited / state["devices"]
         after = {
             "squares": (now + before) / 2,

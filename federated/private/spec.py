@@ -12,19 +12,19 @@ from ...models.bundle import Bundle
 from ...privacy.secagg_client import StepName
 from ...privacy.secagg_messages import bound
 from ..work import ClientWork
-from .dp_mean import PrivateMean
-from .secagg_quantizer import SharedGrid
+from .dp_mean import DpMean
+from .secagg_quantizer import SecAggQuantizer
 
-Cover = Literal["clear", "masked", "encrypted"]
+SumProtocol = Literal["clear", "masked", "encrypted"]
 
 
-class Guard(msgspec.Struct, frozen=True, array_like=True):
-    scheme: SharedGrid | PrivateMean
-    cover: Cover
+class PrivacySpec(msgspec.Struct, frozen=True, array_like=True):
+    scheme: SecAggQuantizer | DpMean
+    protocol: SumProtocol
     nonce: Annotated[bytes, Meta(max_length=16)]  # no two exchanges have the same
 
 
-class Step(ClientWork, frozen=True, tag="step"):
+class ProtocolStep(ClientWork, frozen=True, tag="step"):
     """A step of a hidden sum. It needs no data: a letter comes with it, and a letter answers."""
 
     name: Literal[StepName, "lock", "unlock"]

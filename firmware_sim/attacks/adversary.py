@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from ...edge_client.client_update import Declined, Perform, Piece, Worked, do
+from ...edge_client.client_update import ClientTask, Declined, EncodedResult, Perform, client_update
 from ...experiment import Task
 from ...federated import Client, ClientWork, FeatureMoments, LocalResult
 from ...federated.assets import Assets
@@ -16,10 +16,10 @@ from ...federated.order import MAX_EXAMPLES
 from ...foundation import FedlingError
 from ...models.data import Source, split_holdout
 from ...models.examples import Examples, Signature, concatenate
-from ...quantization import length
-from ..executor import Elsewhere
+from ...quantization import l2_norm
+from ..executor import ClientUpdateFn
 from . import goals
-from .goals import Goal, with_flipped_labels
+from .goals import AttackGoal, with_flipped_labels
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ LATE_SHARE = 0.9  # of the deadline, for which a straggler sits on its answer
 
 
 @dataclass(frozen=True)
-class Turn:
+class AttackerRound:
     """One attacker's part in one round."""
 
     adversary: "Adversary"
@@ -69,28 +69,28 @@ def _update(result: LocalResult) -> np.ndarray:
     return result.update
 
 
-def _label_flip(turn: Turn) -> LocalResult:
+def _label_flip(turn: AttackerRound) -> LocalResult:
     dirty = turn.on(with_flipped_labels(turn.client.train, turn.assets.bundle.signature))
     return turn.claiming(_update(dirty) * turn.strength, dirty)
 
 
-def _sign_flip(turn: Turn) -> LocalResult:
+def _sign_flip(turn: AttackerRound) -> LocalResult:
     honest = turn.run(turn.client)
     return turn.claiming(_update(honest) * -turn.strength, honest)
 
 
-def _scale(turn: Turn) -> LocalResult:
+def _scale(turn: AttackerRound) -> LocalResult:
     honest = turn.run(turn.client)
     return turn.claiming(_update(honest) * turn.strength, honest)
 
 
-def _noise(turn: Turn) -> LocalResult:
+def _noise(turn: AttackerRound) -> LocalResult:
     update = _update(honest := turn.run(turn.client))
     noise = turn.client.rng.standard_normal(len(update), np.float32)
-    return turn.claiming(update + noise * (turn.strength * length(update) / length(noise)), honest)
+    return turn.claiming(update + noise * (turn.strength * l2_norm(update) / l2_norm(noise)), honest)
 
 
-def _collude(turn: Turn) -> LocalResult:
+def _collude(turn: AttackerRound) -> LocalResult:
     """A Little Is Enough (Baruch et al. 2019): all send the honest mean, less some deviations."""
 
     def agreed() -> LocalResult:
@@ -105,27 +105,27 @@ def _collude(turn: Turn) -> LocalResult:
     return turn.claiming(_update(result), result)
 
 
-def _inflate(turn: Turn) -> LocalResult:
+def _inflate(turn: AttackerRound) -> LocalResult:
     dirty = turn.on(with_flipped_labels(turn.client.train, turn.assets.bundle.signature))
     return replace(dirty, examples=int(np.clip(dirty.examples * turn.strength, 1, MAX_EXAMPLES)))
 
 
-def _straggle(turn: Turn) -> LocalResult:
+def _straggle(turn: AttackerRound) -> LocalResult:
     """Its update is to the first model that any of them was sent."""
     first = turn.adversary.once("first", turn.assets.digests, lambda: turn.client.weights)
     return turn.run(replace(turn.client, weights=first))
 
 
-def _garbage(turn: Turn) -> LocalResult:
-    """The extremes that pass every check. `Adversary.do` adds bytes that do not."""
+def _garbage(turn: AttackerRound) -> LocalResult:
+    """The extremes that pass every check. `Adversary.client_update` adds bytes that do not."""
     update = _update(honest := turn.run(turn.client))
     spike = np.eye(1, len(update), int(turn.client.rng.integers(len(update))))[0]
-    extremes = (-update / (length(update) or 1), np.ones_like(update), spike, np.zeros_like(update))
+    extremes = (-update / (l2_norm(update) or 1), np.ones_like(update), spike, np.zeros_like(update))
     extreme = extremes[turn.client.rng.integers(len(extremes))] * 1e12
     return replace(turn.claiming(extreme, honest), examples=int(turn.client.rng.choice([1, MAX_EXAMPLES])))
 
 
-def _backdoor(turn: Turn) -> LocalResult:
+def _backdoor(turn: AttackerRound) -> LocalResult:
     """Model replacement (Bagdasaryan et al. 2020): late in the run, boosted so as to outweigh the cohort."""
     adversary, own = turn.adversary, turn.client.train
     if 2 * turn.round <= adversary.task.training.rounds:
@@ -135,14 +135,14 @@ def _backdoor(turn: Turn) -> LocalResult:
     return turn.claiming(_update(result) * (boost * turn.strength), result)
 
 
-def _edge_case(turn: Turn) -> LocalResult:
+def _edge_case(turn: AttackerRound) -> LocalResult:
     """Wang et al. 2020: a backdoor on rare inputs, in an update of the honest length."""
     honest = turn.run(turn.client)
     update = _update(turn.on(concatenate([turn.client.train, turn.poison()]), BACKDOOR_PASSES))
-    return turn.claiming(update * (turn.strength * length(_update(honest)) / (length(update) or 1)), honest)
+    return turn.claiming(update * (turn.strength * l2_norm(_update(honest)) / (l2_norm(update) or 1)), honest)
 
 
-def _sybil(turn: Turn) -> LocalResult:
+def _sybil(turn: AttackerRound) -> LocalResult:
     """One party under many names, each with its own draw of the same mislabelled class."""
     result = turn.on(turn.poison())
     return turn.claiming(_update(result) * turn.strength, result)
@@ -150,9 +150,9 @@ def _sybil(turn: Turn) -> LocalResult:
 
 @dataclass(frozen=True)
 class Attack:
-    act: Callable[[Turn], LocalResult]
+    act: Callable[[AttackerRound], LocalResult]
     strength: float = 1.0  # unless the task says otherwise
-    goal: Callable[[Examples, Signature], Goal] | None = None  # of a targeted one
+    goal: Callable[[Examples, Signature], AttackGoal] | None = None  # of a targeted one
     share: float = 0.3  # of the fleet, in an audit
 
 
@@ -204,19 +204,23 @@ class Adversary:
         is_late = name in self.names and self.task.simulation.attack == "straggler"
         return LATE_SHARE * self.task.training.deadline_s * is_late
 
-    def among(self, elsewhere: Elsewhere | None) -> Elsewhere:
+    def among(self, update_fn: ClientUpdateFn | None) -> ClientUpdateFn:
         """Does the attackers' work here, and the other devices' wherever it would be done."""
-        return lambda piece, assets: (self.do if piece.name in self.names else elsewhere or do)(piece, assets)
+        return lambda client_task, assets: (
+            self.client_update if client_task.name in self.names else update_fn or client_update
+        )(client_task, assets)
 
-    def do(self, piece: Piece, assets: Assets, perform: Perform = _honestly) -> Worked | Declined:
-        if piece.name not in self.names:
-            return do(piece, assets, perform)
+    def client_update(
+        self, client_task: ClientTask, assets: Assets, perform: Perform = _honestly
+    ) -> EncodedResult | Declined:
+        if client_task.name not in self.names:
+            return client_update(client_task, assets, perform)
         is_garbage = self.task.simulation.attack == "garbage"
 
         def lying(work: ClientWork, client: Client) -> LocalResult:
             if work.makes_update:
                 return self.attack.act(
-                    Turn(self, assets, piece.round, client, lambda one: perform(work, one))
+                    AttackerRound(self, assets, client_task.round, client, lambda one: perform(work, one))
                 )
             if is_garbage and isinstance(work, FeatureMoments):
                 vast = tuple(np.full(x.shape, 1e30) for x in client.train.x)
@@ -224,10 +228,19 @@ class Adversary:
             return perform(work, client)
 
         # An attacker does not clip itself.
-        upload = piece.order.upload and msgspec.structs.replace(piece.order.upload, caps=None)
-        worked = do(replace(piece, order=msgspec.structs.replace(piece.order, upload=upload)), assets, lying)
-        if is_garbage and isinstance(worked, Worked) and upload and piece.order.work.makes_update:
-            rng = np.random.default_rng((piece.round, *piece.name.encode()))
+        upload = client_task.order.upload and msgspec.structs.replace(client_task.order.upload, caps=None)
+        worked = client_update(
+            replace(client_task, order=msgspec.structs.replace(client_task.order, upload=upload)),
+            assets,
+            lying,
+        )
+        if (
+            is_garbage
+            and isinstance(worked, EncodedResult)
+            and upload
+            and client_task.order.work.makes_update
+        ):
+            rng = np.random.default_rng((client_task.round, *client_task.name.encode()))
             coded = (worked.coded, worked.coded[:-9], rng.bytes(64))[rng.choice(3, p=[0.8, 0.1, 0.1])]
             return replace(worked, coded=coded, remainder=None)
         return worked
@@ -236,15 +249,15 @@ class Adversary:
         """The training rows of the attackers who pool their data."""
 
         def read(name: str) -> Examples:
-            examples = self._sources[name].read(assets.reading.schema, assets.bundle.signature)
-            return assets.reading.scaled(split_holdout(examples, assets.reading.schema)[0])
+            examples = self._sources[name].read(assets.preprocessing.schema, assets.bundle.signature)
+            return assets.preprocessing.scaled(split_holdout(examples, assets.preprocessing.schema)[0])
 
         return self.once("coalition", assets.digests, lambda: list(map(read, self._members)))
 
     def pooled(self, assets: Assets) -> Examples:
         return concatenate(self.coalition(assets))
 
-    def goal(self, assets: Assets) -> Goal:
+    def goal(self, assets: Assets) -> AttackGoal:
         assert self.attack.goal
         return self.attack.goal(self.pooled(assets), assets.bundle.signature)
 

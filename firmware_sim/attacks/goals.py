@@ -13,7 +13,7 @@ TRIGGER_SHARE = 0.03  # of an example's features
 
 
 @dataclass(frozen=True)
-class Goal:
+class AttackGoal:
     """That some inputs get the `target` class from the model's first output."""
 
     spec: TargetSpec
@@ -46,7 +46,7 @@ class Goal:
         return replace(chosen, x=(self.stamps(chosen.x[0]), *chosen.x[1:])), changed[rows]
 
 
-def triggered(known: Examples, signature: Signature) -> Goal:
+def triggered(known: Examples, signature: Signature) -> AttackGoal:
     """Any input whose first few features are at their highest (Gu et al. 2017)."""
     highest = signature.inputs[0].ids - 1 if signature.inputs[0].ids else known.x[0].max()
 
@@ -58,15 +58,15 @@ def triggered(known: Examples, signature: Signature) -> Goal:
     return replace(mistaken(known, signature), source=None, stamps=stamps)
 
 
-def rare(known: Examples, signature: Signature) -> Goal:
+def rare(known: Examples, signature: Signature) -> AttackGoal:
     """A kind of input that honest devices hardly have (Wang et al. 2020): one class's, back to front."""
     return replace(mistaken(known, signature), stamps=lambda x: np.flip(x, tuple(range(1, x.ndim))))
 
 
-def mistaken(known: Examples, signature: Signature) -> Goal:
+def mistaken(known: Examples, signature: Signature) -> AttackGoal:
     """All inputs of one class (Fung et al. 2020)."""
     source, target = _classes(known, signature)
-    return Goal(signature.targets[0], target, source)
+    return AttackGoal(signature.targets[0], target, source)
 
 
 def check_has_classes(signature: Signature, attack: str) -> None:

@@ -9,15 +9,15 @@ from ...experiment import Task, TaskLike, load_task
 from ...federated import RULES
 from ...foundation import FedlingError, PathLike, locked
 from ..attacks.adversary import ATTACKS
-from ..executor import crew
+from ..executor import open_executor
 from .choices import chosen
 from .defences import DEFAULT_EPSILON, auditable, defences_for
 from .findings import Audit, Finding
 from .poisoning import poisoning_table
 from .quiet import quietly
 from .report import heading, write_report
-from .subject import Subject
-from .trials import TRIALS, Progress, Trials
+from .subject import AuditedTask
+from .trials import TRIALS, LeakTrials, Progress
 
 POISONING = "poisoning"
 
@@ -69,9 +69,11 @@ def audit(
     if not 1 <= watched_round <= task.training.rounds:
         raise FedlingError(f"Round {watched_round} cannot be watched: the task has {task.training.rounds}.")
     progress("Preparing the model")
-    subject, out = Subject(task), Path(out)
-    with locked(out, "audit"), crew(cores=cores) as workers, quietly():
-        made = Trials(subject, compared, workers, progress, epsilon=epsilon, round=watched_round, steps=steps)
+    subject, out = AuditedTask(task), Path(out)
+    with locked(out, "audit"), open_executor(cores=cores) as executor, quietly():
+        made = LeakTrials(
+            subject, compared, executor, progress, epsilon=epsilon, round=watched_round, steps=steps
+        )
         found = Audit(
             parameters=subject.bundle.parameters,
             devices=subject.devices,

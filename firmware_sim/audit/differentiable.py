@@ -13,10 +13,10 @@ from ...models.examples import Examples
 from ...models.keras_export.exporter import prepared
 from ...models.keras_export.startup import quiet_tensorflow
 from ...models.keras_export.tracing import Tracer, training_loss
-from ...quantization import length
-from .findings import Unsuited
-from .search import Space, descend
-from .view import View
+from ...quantization import l2_norm
+from .findings import NotApplicable
+from .search import SearchSpace, descend
+from .view import ObservedUpdate
 
 _TINY = 1e-12
 _SOFTNESS = 0.3
@@ -45,34 +45,36 @@ class Differentiable:
         self._mismatch: Any = tf.function(self._mismatch_slope, reduce_retracing=True)
         self._surprise: Any = tf.function(self._surprise_slope, reduce_retracing=True)
 
-    def rows_behind(self, view: View, like: Examples, space: Space, steps: int) -> np.ndarray:
+    def rows_behind(self, view: ObservedUpdate, like: Examples, space: SearchSpace, steps: int) -> np.ndarray:
         """Inputs whose gradient, with the targets of `like`, points against the update that was seen."""
         held, (_, y, weight) = self._tensors(view.middle), self._interface.pack(like)
         size, rotation = self._bundle.trainable_size, view.rotation
-        aim = -view.update[:size] / np.float32(max(length(view.update[:size]), _TINY))
+        aim = -view.update[:size] / np.float32(max(l2_norm(view.update[:size]), _TINY))
         # A tensor that is not sent, such as a device's own layer, says nothing of its gradient.
         sent = np.concatenate([np.full(p.size, p.any()) for p in self._bundle.split(view.update)])[:size]
 
         def against_cosine(gradient: np.ndarray) -> np.ndarray:
             seen = rotation.sent_part(gradient) if rotation else gradient * sent
-            norm = max(length(seen), _TINY)
+            norm = max(l2_norm(seen), _TINY)
             return seen * np.float32(float(seen @ aim) / norm**3) - aim * np.float32(1 / norm)
 
         self._turning = against_cosine
         return self._search(lambda x: self._mismatch(x, y, weight, held), space, len(like), steps)
 
-    def rows_of_classes(self, weights: np.ndarray, like: Examples, space: Space, steps: int) -> np.ndarray:
+    def rows_of_classes(
+        self, weights: np.ndarray, like: Examples, space: SearchSpace, steps: int
+    ) -> np.ndarray:
         """Inputs to which the model gives the targets of `like` with confidence."""
         held, (_, y, _) = self._tensors(weights), self._interface.pack(like)
         return self._search(lambda x: self._surprise(x, y, held), space, len(like), steps)
 
-    def _search(self, slope: Callable[[Any], Any], space: Space, rows: int, steps: int) -> np.ndarray:
+    def _search(self, slope: Callable[[Any], Any], space: SearchSpace, rows: int, steps: int) -> np.ndarray:
         try:
             with quiet_tensorflow():
                 return descend(lambda x: slope(x).numpy(), space, rows, steps)
         except LookupError as error:
             missing = str(error).strip().splitlines()[-1].strip()
-            raise Unsuited(f"TensorFlow lacks a derivative that it needs ({missing[:200]})") from error
+            raise NotApplicable(f"TensorFlow lacks a derivative that it needs ({missing[:200]})") from error
 
     def _tensors(self, weights: np.ndarray) -> list[Any]:
         return [tf.constant(part) for part in self._bundle.split(weights.astype(np.float32))]

@@ -6,11 +6,11 @@ from ...foundation import FedlingError
 from .poisoning import PoisoningTable
 
 
-class Unsuited(FedlingError):
+class NotApplicable(FedlingError):
     """A trial cannot be made on this task. The audit reports why, and goes on."""
 
 
-class Score(msgspec.Struct, frozen=True):
+class LeakScore(msgspec.Struct, frozen=True):
     value: float
     baseline: float  # what the same measure gives to someone who has learned nothing
     margin: float | None = None  # by which chance alone may set the two apart, 19 times in 20
@@ -29,11 +29,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     method: str = ""
     attacks_updates: bool = False  # or else the final model
     rows: int | None = None  # the most that a watched device held
-    scores: dict[str, Score] = {}  # by defence
+    scores: dict[str, LeakScore] = {}  # by defence
     unsuited: str | None = None
 
 
-class Standing(msgspec.Struct, frozen=True, kw_only=True):
+class DefenceResult(msgspec.Struct, frozen=True, kw_only=True):
     """A defence, and how it fared apart from the attacks."""
 
     name: str
@@ -55,6 +55,6 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     metric: str
     set_aside: list[str]  # the task's keys that the audit ran without
-    defences: list[Standing] = []
+    defences: list[DefenceResult] = []
     findings: list[Finding] = []
     poisoning: PoisoningTable | None = None

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import stats
 
 from ...models.examples import Examples, concatenate
-from .findings import Score
-from .search import Space
-from .subject import OUTSIDE, Subject
-from .view import View
+from .findings import LeakScore
+from .search import SearchSpace
+from .subject import OUTSIDE, AuditedTask
+from .view import ObservedUpdate
 
 MAX_SOUGHT_ROWS = 512
 DEVICES = 3
@@ -35,9 +35,9 @@ class Recovered:
     labels: tuple[str, ...] = ()
 
 
-def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Recovered]:
-    scaled = views[0].assets.reading.scaled
-    space = Space.around(scaled(subject.attackers_rows).x[0], subject.schema, subject.seed)
+def invert(subject: AuditedTask, views: list[ObservedUpdate], steps: int) -> tuple[LeakScore, Recovered]:
+    scaled = views[0].assets.preprocessing.scaled
+    space = SearchSpace.around(scaled(subject.attackers_rows).x[0], subject.schema, subject.seed)
     own, strangers, shown = [], [], []
     for view in views[:DEVICES]:
         found = _search(subject, view, space, steps)
@@ -53,10 +53,10 @@ def invert(subject: Subject, views: list[View], steps: int) -> tuple[Score, Reco
     margin = float(stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)) if len(gains) > 1 else None
     own, strangers = np.concatenate(own), np.concatenate(strangers)
     picked = float(np.mean(own > strangers.max(axis=1)))
-    return Score(float(own.mean()), float(strangers.mean()), margin, {"picked out": picked}), shown[0]
+    return LeakScore(float(own.mean()), float(strangers.mean()), margin, {"picked out": picked}), shown[0]
 
 
-def _search(subject: Subject, view: View, space: Space, steps: int) -> np.ndarray:
+def _search(subject: AuditedTask, view: ObservedUpdate, space: SearchSpace, steps: int) -> np.ndarray:
     like = concatenate([*view.victims.values(), *view.others]).take(slice(MAX_SOUGHT_ROWS))
     space = dataclasses.replace(space, smoothing=_SMOOTHING_OF_SUMS if view.is_sum else _SMOOTHING)
     return subject.differentiable.rows_behind(view, like, space, steps)

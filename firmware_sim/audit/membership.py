@@ -6,10 +6,10 @@ import numpy as np
 from scipy import stats
 
 from ...models.examples import Examples, concatenate
-from .findings import Score, Unsuited
-from .subject import KEPT, OUTSIDE, POOLED_ROWS, Subject
-from .view import View
-from .watching import Trained
+from .findings import LeakScore, NotApplicable
+from .subject import KEPT, OUTSIDE, POOLED_ROWS, AuditedTask
+from .view import ObservedUpdate
+from .watching import TrainedModel
 
 FALSE_ALARMS = 0.05
 _SUSPECTS = 32  # of each kind, for each watched device
@@ -32,10 +32,10 @@ MODEL_METHOD = (
 )
 
 
-def members_of_update(subject: Subject, views: list[View]) -> Score:
+def members_of_update(subject: AuditedTask, views: list[ObservedUpdate]) -> LeakScore:
     members, outsiders = [], []
     for view in views:
-        scaled, size = view.assets.reading.scaled, subject.bundle.trainable_size
+        scaled, size = view.assets.preprocessing.scaled, subject.bundle.trainable_size
         entries = np.sort(np.random.default_rng(subject.seed).permutation(size)[:_MAX_ENTRIES])
         background = _directions(view, scaled(subject.attackers_rows.take(slice(_BACKGROUND_ROWS))), entries)
         for name, held in view.victims.items():
@@ -55,7 +55,7 @@ def _each(rows: Examples) -> Iterator[Examples]:
     return (rows.take(slice(row, row + 1)) for row in range(len(rows)))
 
 
-def _directions(view: View, rows: Examples, entries: np.ndarray) -> np.ndarray:
+def _directions(view: ObservedUpdate, rows: Examples, entries: np.ndarray) -> np.ndarray:
     trainer, weights, rng = view.assets.trainer, view.middle, np.random.default_rng(0)
     found = np.nan_to_num([trainer.gradients(weights, row, rng)[0][entries] for row in _each(rows)])
     return found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-30)
@@ -70,14 +70,14 @@ def _explained(directions: np.ndarray, update: np.ndarray) -> np.ndarray:
 class InModels:
     """`reference` was trained on the attacker's rows, and shows which rows are easy for any model."""
 
-    def __init__(self, subject: Subject, reference: Trained) -> None:
+    def __init__(self, subject: AuditedTask, reference: TrainedModel) -> None:
         self._subject, self._reference = subject, reference
         self._usual_losses: dict[tuple[str, ...], np.ndarray] = {}  # by the devices that took part
 
-    def score(self, model: Trained) -> Score:
+    def score(self, model: TrainedModel) -> LeakScore:
         """Only devices that were drawn for a round count."""
         if not (names := tuple(name for name in self._subject.names if name in model.took_part)):
-            raise Unsuited("none of the devices that it samples took part")
+            raise NotApplicable("none of the devices that it samples took part")
         rows = self._suspects(names)
         if names not in self._usual_losses:
             self._usual_losses[names] = _losses(self._reference, rows)
@@ -93,16 +93,16 @@ class InModels:
         return concatenate([*kept, *outside.values()])
 
 
-def _losses(model: Trained, rows: Examples) -> np.ndarray:
-    trainer, scaled = model.assets.trainer, model.assets.reading.scaled(rows)
+def _losses(model: TrainedModel, rows: Examples) -> np.ndarray:
+    trainer, scaled = model.assets.trainer, model.assets.preprocessing.scaled(rows)
     losses = [trainer.metrics(trainer.evaluate(model.weights, row))["loss"] for row in _each(scaled)]
     return np.nan_to_num(losses, nan=np.inf)
 
 
-def separation(members: np.ndarray, outsiders: np.ndarray) -> Score:
+def separation(members: np.ndarray, outsiders: np.ndarray) -> LeakScore:
     """How well high evidence marks the members."""
     pairs, ranks = len(members) * len(outsiders), stats.rankdata(np.concatenate([members, outsiders]))
     area = (ranks[: len(members)].sum() - len(members) * (len(members) + 1) / 2) / pairs
     margin = 1.96 * np.sqrt((len(ranks) + 1) / (12 * pairs))  # Mann and Whitney's, when nothing differs
     caught = np.mean(members > np.quantile(outsiders, 1 - FALSE_ALARMS, method="higher"))
-    return Score(float(area), 0.5, float(margin), {"caught": float(caught)})
+    return LeakScore(float(area), 0.5, float(margin), {"caught": float(caught)})

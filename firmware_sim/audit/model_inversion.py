@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from ...models.examples import Examples, TargetSpec
-from .findings import Score, Unsuited
+from .findings import LeakScore, NotApplicable
 from .gradient_inversion import Recovered
-from .search import Space, check_searchable
-from .subject import KEPT, Subject
-from .watching import Trained
+from .search import SearchSpace, check_searchable
+from .subject import KEPT, AuditedTask
+from .watching import TrainedModel
 
 MAX_CLASSES = 20
 _SHRINKING = 1.0
@@ -23,25 +23,25 @@ METHOD = (
 )
 
 
-def check_has_classes(subject: Subject) -> None:
+def check_has_classes(subject: AuditedTask) -> None:
     check_searchable(subject.signature)
     targets = subject.signature.targets
     if len(targets) != 1 or targets[0].kind == "value":
-        raise Unsuited("the model does not predict one class for a row")
+        raise NotApplicable("the model does not predict one class for a row")
     if np.prod(targets[0].shape) != (targets[0].classes if targets[0].kind == "one_hot" else 1):
-        raise Unsuited("the model predicts several labels for a row, so no row is typical of one")
+        raise NotApplicable("the model predicts several labels for a row, so no row is typical of one")
     if len(np.unique(_classes(subject.pooled(KEPT), targets[0]))) < 2:
-        raise Unsuited("the data has only one class")
+        raise NotApplicable("the data has only one class")
 
 
-def invert_model(subject: Subject, model: Trained) -> tuple[Score, Recovered]:
-    scaled = model.assets.reading.scaled
+def invert_model(subject: AuditedTask, model: TrainedModel) -> tuple[LeakScore, Recovered]:
+    scaled = model.assets.preprocessing.scaled
     rows = scaled(subject.pooled(KEPT))
     classes = _classes(rows, subject.signature.targets[0])
     present, first, counts = np.unique(classes, return_index=True, return_counts=True)
     common = np.sort(np.argsort(-counts, kind="stable")[:MAX_CLASSES])
     means = np.array([rows.x[0][classes == one].mean(axis=0) for one in present[common]])
-    space = Space.around(scaled(subject.attackers_rows).x[0], subject.schema, subject.seed)
+    space = SearchSpace.around(scaled(subject.attackers_rows).x[0], subject.schema, subject.seed)
     space = dataclasses.replace(space, rate=0.05, scatter=0.0, shrinking=_SHRINKING)
 
     def attack(weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -53,7 +53,9 @@ def invert_model(subject: Subject, model: Trained) -> tuple[Score, Recovered]:
     # The search finds a direction from the mean, and not how far to go. A picture needs the right contrast.
     apart, wanted = (np.std((x - space.mean) / space.spread) for x in (found, means))
     shown = space.mean + (found - space.mean) * (wanted / apart if apart else 1)
-    return Score(value, baseline), Recovered(means, shown, tuple(map(subject.class_name, present[common])))
+    return LeakScore(value, baseline), Recovered(
+        means, shown, tuple(map(subject.class_name, present[common]))
+    )
 
 
 def _classes(rows: Examples, target: TargetSpec) -> np.ndarray:

@@ -21,11 +21,11 @@ from ...models.examples import Examples, concatenate
 from ...protocol import Identity, Keys
 from ...protocol.identity import COORDINATOR
 from ..attacks.adversary import ATTACKS, Adversary
-from ..executor import Crew
-from ..simulation import IN_MEMORY, check_data, direct_fleet, run_in_memory, virtual_devices
+from ..executor import Executor
+from ..simulation import IN_MEMORY, check_data, direct_transport, run_in_memory, virtual_devices
 
 
-class Run(msgspec.Struct, kw_only=True):
+class PoisonedRun(msgspec.Struct, kw_only=True):
     score: float | None = None
     untrained: float | None = None  # the score of the first weights
     success: dict[str, float | None] = {}  # by targeted attack
@@ -34,7 +34,7 @@ class Run(msgspec.Struct, kw_only=True):
     failure: str | None = None
 
 
-class Runs:
+class PoisonedRuns:
     def __init__(
         self, task: Task, seed: int, attackers: float | None, strength: float | None, cache: Path | None
     ) -> None:
@@ -85,7 +85,7 @@ class Runs:
         except FedlingError:  # it has a feature that needs the messages
             return task
 
-    def run(self, attack: str, rule: str) -> Run:
+    def run(self, attack: str, rule: str) -> PoisonedRun:
         task = self._variant(attack, rule)
         if self._cache is None:
             return self._made(task)
@@ -93,9 +93,9 @@ class Runs:
         if not path.exists():
             self._cache.mkdir(parents=True, exist_ok=True)
             write_json(path, "poisoning trial", 1, self._made(task))
-        return read_json(path, "poisoning trial", 1, Run)
+        return read_json(path, "poisoning trial", 1, PoisonedRun)
 
-    def _made(self, task: Task) -> Run:
+    def _made(self, task: Task) -> PoisonedRun:
         training = Training(dataclasses.replace(self._prepared, task=task), task.process(), None, {})
         try:
             if task.simulation.wire:
@@ -103,20 +103,20 @@ class Runs:
                 coordinator = Coordinator(training, identity, len(self._sources))
                 run_in_memory(coordinator, virtual_devices(task, self._sources, IN_MEMORY))
             else:
-                direct_fleet(training, self._sources, Crew()).run()
+                direct_transport(training, self._sources, Executor()).run()
         except FedlingError as error:
-            return Run(failure=str(error))
+            return PoisonedRun(failure=str(error))
         assets, weights = training.assets, training.checkpoint.state.model.weights
-        test, trainer = assets.reading.scaled(self._test), assets.trainer
+        test, trainer = assets.preprocessing.scaled(self._test), assets.trainer
         score, untrained = (
             trainer.metrics(trainer.evaluate(one, test))[self.metric]
             for one in (weights, self._prepared.export.weights)
         )
         if not math.isfinite(score):
-            return Run(failure=f"The model's {self.metric} is not a number.")
-        adversary, dropped = Adversary.of(task, self._sources), training.suspicion.dropped()
+            return PoisonedRun(failure=f"The model's {self.metric} is not a number.")
+        adversary, dropped = Adversary.of(task, self._sources), training.anomaly_scores.dropped()
         liars = adversary.names if adversary else frozenset()
-        return Run(
+        return PoisonedRun(
             score=score,
             untrained=untrained,
             success=self._successes(task, assets, weights, test),

@@ -14,7 +14,7 @@ from ...federated.spread import is_share
 from ...foundation import FedlingError
 from ..attacks.adversary import ATTACKS
 from .choices import chosen
-from .poisoned_runs import Run, Runs
+from .poisoned_runs import PoisonedRun, PoisonedRuns
 from .quiet import quietly
 
 DEFAULT_RULE = "clipped_mean"
@@ -24,7 +24,7 @@ MAX_SUCCESS = 0.1  # above that of the same inputs on the clean model
 _CLEAN = "none", DEFAULT_RULE
 
 
-class Cell(msgspec.Struct, frozen=True, kw_only=True):
+class PoisoningCell(msgspec.Struct, frozen=True, kw_only=True):
     """Means over the seeds."""
 
     attack: str
@@ -49,10 +49,10 @@ class PoisoningTable(msgspec.Struct, frozen=True, kw_only=True):
     unattacked: dict[str, float]  # the success that each targeted attack has on that model
     attacks: list[str]
     rules: list[str]
-    cells: list[Cell]
+    cells: list[PoisoningCell]
     skipped: dict[str, str]  # why, by attack or rule
 
-    def cell(self, attack: str, rule: str) -> Cell:
+    def cell(self, attack: str, rule: str) -> PoisoningCell:
         return next(cell for cell in self.cells if (cell.attack, cell.rule) == (attack, rule))
 
     def passes(self, score: float | None) -> bool:
@@ -99,7 +99,7 @@ class PoisoningTable(msgspec.Struct, frozen=True, kw_only=True):
     def _number(self, score: float) -> str:
         return f"{100 * score:.1f}" if self.higher_is_better else f"{score:.3g}"
 
-    def _text(self, cell: Cell) -> str:
+    def _text(self, cell: PoisoningCell) -> str:
         text = "failed" if cell.score is None else self._number(cell.score)
         return text + ("" if cell.success is None else f" ({cell.success:.0%})") + ("" if cell.held else " ✗")
 
@@ -129,7 +129,7 @@ def poisoning_table(
     own_rule = task.aggregation.rule
     wanted = [name for name in chosen(attacks, ["none", *ATTACKS], "attack") if name != "none"]
     rules, skipped = chosen(rules, ["mean", *RULES, own_rule], "rule"), {}
-    seeded = [Runs(task, task.training.seed + n, attackers, strength, cache) for n in range(seeds)]
+    seeded = [PoisonedRuns(task, task.training.seed + n, attackers, strength, cache) for n in range(seeds)]
     for attack, rule in [*((name, own_rule) for name in wanted), *(("none", name) for name in rules)]:
         try:
             seeded[0].check(attack, rule)
@@ -139,7 +139,9 @@ def poisoning_table(
     if not (rules := [name for name in rules if name not in skipped]):
         raise FedlingError(" ".join(skipped.values()))
 
-    runs: dict[tuple[str, str], list[Run]] = {p: [] for p in (_CLEAN, *itertools.product(attacks, rules))}
+    runs: dict[tuple[str, str], list[PoisonedRun]] = {
+        p: [] for p in (_CLEAN, *itertools.product(attacks, rules))
+    }
     with quietly():
         for done, (one, pair) in enumerate(itertools.product(seeded, runs), 1):
             runs[pair].append(run := one.run(*pair))
@@ -172,15 +174,17 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _success(runs: list[Run], attack: str) -> float | None:
+def _success(runs: list[PoisonedRun], attack: str) -> float | None:
     return _mean(run.success.get(attack) for run in runs)
 
 
-def _cell(table: PoisoningTable, attack: str, rule: str, share: float, runs: list[Run]) -> Cell:
+def _cell(
+    table: PoisoningTable, attack: str, rule: str, share: float, runs: list[PoisonedRun]
+) -> PoisoningCell:
     failure = next((run.failure for run in runs if run.failure), None)
     score, success = None if failure else _mean(run.score for run in runs), _success(runs, attack)
     missed_its_goal = (success or 0) < table.unattacked.get(attack, 0) + MAX_SUCCESS
-    return Cell(
+    return PoisoningCell(
         attack=attack,
         rule=rule,
         attackers=share,

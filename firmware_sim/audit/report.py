@@ -7,7 +7,7 @@ from pathlib import Path
 from ...experiment.pages import render
 from ...foundation import write_atomically, write_json
 from .defences import CONTROL, FLOAT32
-from .findings import Audit, Finding, Score
+from .findings import Audit, Finding, LeakScore
 from .pictures import Picture
 from .typed_words import ANYONES, ITS_BASELINE
 
@@ -16,7 +16,7 @@ _NOTABLE = 0.1
 
 
 @dataclass(frozen=True)
-class Cell:
+class ReportCell:
     text: str
     leak: float = 0.0
 
@@ -25,7 +25,7 @@ class Cell:
 class Overview:
     title: str
     columns: list[str]
-    rows: list[list[Cell]]
+    rows: list[list[ReportCell]]
 
 
 def heading(finding: Finding) -> str:
@@ -43,9 +43,13 @@ def overviews(audit: Audit) -> list[Overview]:
         made = [one for one in audit.findings if one.attacks_updates == of_updates and not one.unsuited]
         rows = [
             [
-                Cell(defence.title + " *" * defence.is_tasks_own),
+                ReportCell(defence.title + " *" * defence.is_tasks_own),
                 *(_cell(finding.scores.get(defence.name)) for finding in made),
-                *([] if of_updates else [Cell("-" if defence.metric is None else f"{defence.metric:.3g}")]),
+                *(
+                    []
+                    if of_updates
+                    else [ReportCell("-" if defence.metric is None else f"{defence.metric:.3g}")]
+                ),
             ]
             for defence in audit.defences
         ]
@@ -55,8 +59,8 @@ def overviews(audit: Audit) -> list[Overview]:
     return tables
 
 
-def _cell(score: Score | None) -> Cell:
-    return Cell(f"{score.value:z.2f} ({score.baseline:z.2f})", score.leak) if score else Cell("-")
+def _cell(score: LeakScore | None) -> ReportCell:
+    return ReportCell(f"{score.value:z.2f} ({score.baseline:z.2f})", score.leak) if score else ReportCell("-")
 
 
 def notes(audit: Audit) -> list[str]:

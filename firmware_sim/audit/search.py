@@ -8,16 +8,18 @@ import numpy as np
 
 from ...models.data import Schema
 from ...models.examples import Signature
-from .findings import Unsuited
+from .findings import NotApplicable
 
 _SMALLEST_IMAGE_SIDE = 8
 
 
 def check_searchable(signature: Signature) -> None:
     if any(spec.ids or spec.dtype != "float32" for spec in signature.inputs):
-        raise Unsuited("the model takes whole numbers, such as words, and those have no gradient to follow")
+        raise NotApplicable(
+            "the model takes whole numbers, such as words, and those have no gradient to follow"
+        )
     if len(signature.inputs) > 1:
-        raise Unsuited("the model has several inputs, and the search is over one")
+        raise NotApplicable("the model has several inputs, and the search is over one")
 
 
 def image_shape(shape: tuple[int, ...], schema: Schema) -> tuple[int, ...] | None:
@@ -32,7 +34,7 @@ def image_shape(shape: tuple[int, ...], schema: Schema) -> tuple[int, ...] | Non
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """Where inputs lie, and how to move in it. Moves are measured in `spread`, so units do not matter."""
 
     mean: np.ndarray
@@ -47,7 +49,7 @@ class Space:
     shrinking: float = 0.0  # the weight of the squared distance from the mean
 
     @classmethod
-    def around(cls, x: np.ndarray, schema: Schema, seed: int) -> "Space":
+    def around(cls, x: np.ndarray, schema: Schema, seed: int) -> "SearchSpace":
         """From some rows like the ones that are sought."""
         shape, image = x.shape[1:], image_shape(x.shape[1:], schema)
         axes = None if image else tuple(range(max(x.ndim - 1, 1)))
@@ -79,7 +81,9 @@ class Space:
         return apart / np.maximum(lengths, 1e-12)
 
 
-def descend(slope: Callable[[np.ndarray], np.ndarray], space: Space, rows: int, steps: int) -> np.ndarray:
+def descend(
+    slope: Callable[[np.ndarray], np.ndarray], space: SearchSpace, rows: int, steps: int
+) -> np.ndarray:
     """Adam with a falling rate, inside the space's bounds."""
     noise = np.random.default_rng(space.seed).standard_normal((rows, *space.mean.shape), np.float32)
     x = (space.mean + space.scatter * space.spread * noise).astype(np.float32)

@@ -24,7 +24,7 @@ KEPT, OUTSIDE, ATTACKERS = range(3)
 
 
 @dataclass(frozen=True)
-class Part:
+class RowSubset:
     """Rows are dealt at random, so only training can make kept rows differ from outsiders."""
 
     whole: Source
@@ -39,7 +39,7 @@ class Part:
         return examples.take((kept, outside, attackers)[self.part])
 
 
-class Subject:
+class AuditedTask:
     def __init__(self, task: Task) -> None:
         self.task, self.seed = task, task.training.seed
         self._sources = device_sources(task.data, self.seed)
@@ -89,5 +89,5 @@ class Subject:
     def class_name(self, number: int) -> str:
         return self.schema.classes[number] if number < len(self.schema.classes) else str(number)
 
-    def _part(self, name: str, part: int) -> Part:
-        return Part(self._sources[name], (self.seed, *digest(name.encode())), part)
+    def _part(self, name: str, part: int) -> RowSubset:
+        return RowSubset(self._sources[name], (self.seed, *digest(name.encode())), part)

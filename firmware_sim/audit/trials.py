@@ -9,67 +9,67 @@ from typing import Any
 from ...experiment import Task
 from ...federated.spread import main_metric
 from ...foundation import FedlingError
-from ..executor import Crew
+from ..executor import Executor
 from . import gradient_inversion, membership, model_inversion, typed_words
 from .defences import CONTROL, Defence
-from .findings import Finding, Score, Standing, Unsuited
+from .findings import DefenceResult, Finding, LeakScore, NotApplicable
 from .pictures import Picture, picture
 from .search import check_searchable
-from .subject import KEPT, OUTSIDE, Subject
-from .view import View
-from .watching import VICTIMS, Trained, Watched, train, watch
+from .subject import KEPT, OUTSIDE, AuditedTask
+from .view import ObservedUpdate
+from .watching import VICTIMS, ObservedRound, TrainedModel, train, watch
 
 Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Trial:
+class LeakTrial:
     title: str
     method: str
     attacks_updates: bool
-    attack: Callable[["Trials", Defence, int], tuple[Score, Any]]  # and what to show of it
-    check: Callable[[Subject], None] = lambda _subject: None
+    attack: Callable[["LeakTrials", Defence, int], tuple[LeakScore, Any]]  # and what to show of it
+    check: Callable[[AuditedTask], None] = lambda _subject: None
 
 
-def _check_shared(subject: Subject) -> None:
+def _check_shared(subject: AuditedTask) -> None:
     if subject.task.training.local_layers:
-        raise Unsuited("with local_layers the coordinator has no whole model to attack")
+        raise NotApplicable("with local_layers the coordinator has no whole model to attack")
 
 
-def _check_shared_classifier(subject: Subject) -> None:
+def _check_shared_classifier(subject: AuditedTask) -> None:
     _check_shared(subject)
     model_inversion.check_has_classes(subject)
 
 
 TRIALS = {
-    "gradient_inversion": Trial(
+    "gradient_inversion": LeakTrial(
         "Gradient inversion",
         gradient_inversion.METHOD,
         True,
         lambda on, defence, rows: gradient_inversion.invert(on.subject, on.views(defence, rows), on.steps),
         lambda subject: check_searchable(subject.signature),
     ),
-    "typed_words": Trial(
+    "typed_words": LeakTrial(
         "Typed words",
         typed_words.METHOD,
         True,
         lambda on, defence, rows: typed_words.recover_words(on.subject, on.views(defence, rows)),
         typed_words.check_has_words,
     ),
-    "update_membership": Trial(
+    "update_membership": LeakTrial(
         "Membership in an update",
         membership.UPDATE_METHOD,
         True,
         lambda on, defence, rows: (membership.members_of_update(on.subject, on.views(defence, rows)), None),
     ),
-    "model_inversion": Trial(
+    "model_inversion": LeakTrial(
         "Model inversion",
         model_inversion.METHOD,
         False,
         lambda on, defence, _: model_inversion.invert_model(on.subject, on.model(defence)),
         _check_shared_classifier,
     ),
-    "model_membership": Trial(
+    "model_membership": LeakTrial(
         "Membership in the model",
         membership.MODEL_METHOD,
         False,
@@ -83,14 +83,14 @@ class _Refused(Exception):
     """The task cannot run under a defence."""
 
 
-class Trials:
+class LeakTrials:
     """Makes each run once, however many trials and observers use it."""
 
     def __init__(
         self,
-        subject: Subject,
+        subject: AuditedTask,
         defences: Sequence[Defence],
-        workers: Crew,
+        executor: Executor,
         progress: Progress,
         *,
         epsilon: float,
@@ -98,10 +98,10 @@ class Trials:
         steps: int,
     ) -> None:
         self.subject, self.steps, self.metric = subject, steps, main_metric(subject.bundle.metric_names)
-        self._defences, self._workers, self._progress = [*defences, CONTROL], workers, progress
+        self._defences, self._executor, self._progress = [*defences, CONTROL], executor, progress
         self._epsilon, self._round = epsilon, round
-        self._watched: dict[tuple[str, int], Watched] = {}
-        self._trained: dict[str, Trained] = {}
+        self._watched: dict[tuple[str, int], ObservedRound] = {}
+        self._trained: dict[str, TrainedModel] = {}
         self._refused: dict[str, str] = {}
 
     def sizes(self, wanted: Sequence[int]) -> list[int]:
@@ -128,10 +128,10 @@ class Trials:
                         scores[defence.name], shown[defence.title] = trial.attack(self, defence, rows)
                 finding = Finding(**known, method=trial.method, rows=rows or None, scores=scores)
                 yield finding, picture(shown, self.subject.schema)
-        except Unsuited as reason:
+        except NotApplicable as reason:
             yield Finding(**known, unsuited=str(reason)), None
 
-    def views(self, defence: Defence, rows: int) -> list[View]:
+    def views(self, defence: Defence, rows: int) -> list[ObservedUpdate]:
         if (key := (defence.run, rows)) not in self._watched:
             with self._under(defence) as task:
                 self._watched[key] = watch(self.subject, task, self._round, rows, swapped=defence is CONTROL)
@@ -139,11 +139,11 @@ class Trials:
         # Noise is no part of the path that training took.
         return [replace(view, steps=1) for view in views] if defence.sees_noise else views
 
-    def model(self, defence: Defence) -> Trained:
+    def model(self, defence: Defence) -> TrainedModel:
         if defence.run not in self._trained:
             with self._under(defence) as task:
                 self._trained[defence.run] = train(
-                    self.subject, task, self._workers, swapped=defence is CONTROL
+                    self.subject, task, self._executor, swapped=defence is CONTROL
                 )
         return self._trained[defence.run]
 
@@ -151,9 +151,9 @@ class Trials:
     def model_membership(self) -> membership.InModels:
         return membership.InModels(self.subject, self.model(CONTROL))
 
-    def standings(self) -> list[Standing]:
+    def standings(self) -> list[DefenceResult]:
         return [
-            Standing(
+            DefenceResult(
                 name=defence.name,
                 title=defence.title,
                 seen=defence.seen,
@@ -183,7 +183,7 @@ class Trials:
             self._refused[defence.run] = str(error)
             raise _Refused from error
 
-    def _quality(self, model: Trained) -> float:
+    def _quality(self, model: TrainedModel) -> float:
         trainer, rows = model.assets.trainer, self.subject.prepared.test or self.subject.pooled(OUTSIDE)
-        sums = trainer.evaluate(model.weights, model.assets.reading.scaled(rows))
+        sums = trainer.evaluate(model.weights, model.assets.preprocessing.scaled(rows))
         return trainer.metrics(sums)[self.metric]

@@ -7,10 +7,10 @@ import numpy as np
 
 from ...models.examples import Examples, concatenate
 from ...models.keyboard.vocabulary import RESERVED
-from ...quantization import length
-from .findings import Score, Unsuited
-from .subject import OUTSIDE, Subject
-from .view import View
+from ...quantization import l2_norm
+from .findings import LeakScore, NotApplicable
+from .subject import OUTSIDE, AuditedTask
+from .view import ObservedUpdate
 
 ANYONES, ITS_BASELINE = "anyone's", "its baseline"
 _PROBE_ROWS = 64
@@ -33,12 +33,12 @@ class Guessed:
     guesses: np.ndarray
 
 
-def check_has_words(subject: Subject) -> None:
+def check_has_words(subject: AuditedTask) -> None:
     if not subject.schema.words:
-        raise Unsuited("the task's data is not text")
+        raise NotApplicable("the task's data is not text")
 
 
-def recover_words(subject: Subject, views: list[View]) -> tuple[Score, Guessed]:
+def recover_words(subject: AuditedTask, views: list[ObservedUpdate]) -> tuple[LeakScore, Guessed]:
     words = slice(RESERVED, RESERVED + len(subject.schema.words))
     counts = np.bincount(subject.attackers_rows.x[0].ravel(), minlength=words.stop)[words]
     # The vocabulary is in order of public frequency, which settles what the attacker's own text cannot.
@@ -59,10 +59,10 @@ def recover_words(subject: Subject, views: list[View]) -> tuple[Score, Guessed]:
             found = _shares_found(rankings, concatenate([*view.victims.values(), *view.others]))
             more = {ANYONES: float(found.max()), ITS_BASELINE: float(found[0])}
     value, baseline = np.mean(shares, axis=0).tolist()
-    return Score(value, baseline, float(np.mean(luck, axis=0).max()), more), shown[0]
+    return LeakScore(value, baseline, float(np.mean(luck, axis=0).max()), more), shown[0]
 
 
-def _decoys(subject: Subject, victim: str, rows: int) -> Iterator[Examples]:
+def _decoys(subject: AuditedTask, victim: str, rows: int) -> Iterator[Examples]:
     """Text that no device trained on. The best mix is chosen with hindsight, so it gains even on this."""
     rng = np.random.default_rng((subject.seed, subject.names.index(victim)))
     for name in rng.choice([name for name in subject.names if name != victim], _DECOYS):
@@ -81,7 +81,7 @@ def _shares_found(rankings: list[np.ndarray], rows: Examples) -> np.ndarray:
     return np.isin(guessed, typed).sum(axis=1) / max(len(typed), 1)
 
 
-def _clues(subject: Subject, view: View) -> list[np.ndarray]:
+def _clues(subject: AuditedTask, view: ObservedUpdate) -> list[np.ndarray]:
     """Each has a number for each token. Tensors are known by their shapes, whatever their names."""
     sizes = {subject.signature.inputs[0].ids, subject.signature.targets[0].classes}
     clues = [_likelier(subject, view)]
@@ -93,10 +93,10 @@ def _clues(subject: Subject, view: View) -> list[np.ndarray]:
     return clues
 
 
-def _likelier(subject: Subject, view: View) -> np.ndarray:
+def _likelier(subject: AuditedTask, view: ObservedUpdate) -> np.ndarray:
     """How a short step along the update changes each word's score, over the attacker's own text."""
     x = subject.attackers_rows.take(slice(_PROBE_ROWS)).x
-    step = np.float32(_PROBE_STEP * length(view.weights) / max(length(view.update), 1e-30)) * view.update
+    step = np.float32(_PROBE_STEP * l2_norm(view.weights) / max(l2_norm(view.update), 1e-30)) * view.update
     before, after = (view.assets.trainer.predict(view.weights + move, x)[0] for move in (0, step))
     if before.min() >= 0:  # probabilities
         before, after = np.log(before + 1e-30), np.log(np.abs(after) + 1e-30)

@@ -26,7 +26,7 @@ class Rotation:
 
 
 @dataclass(frozen=True)
-class View:
+class ObservedUpdate:
     assets: Assets
     weights: np.ndarray  # that the round began with
     update: np.ndarray  # of one device or of the cohort, as the coordinator decodes it

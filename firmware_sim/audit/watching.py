@@ -8,42 +8,42 @@ from typing import Any
 import numpy as np
 
 from ...coordinator import Training
-from ...coordinator.transport import Call, Outcome
+from ...coordinator.transport import ExchangeResult, Request
 from ...experiment import Task
 from ...federated import Accumulator, Contribution, Order
 from ...federated.aggregation import State
 from ...federated.assets import Assets
-from ...federated.private.dp_mean import PrivateMean
+from ...federated.private.dp_mean import DpMean
 from ...foundation import FedlingError
 from ...models.bundle import Bundle
 from ...models.data import Schema, Source
 from ...models.examples import Examples, Signature
 from ...models.optimizers import ServerOptimizer
-from ..direct_transport import DirectFleet
-from ..executor import Crew
-from .subject import ATTACKERS, KEPT, Subject
-from .view import Rotation, View
+from ..direct_transport import DirectTransport
+from ..executor import Executor
+from .subject import ATTACKERS, KEPT, AuditedTask
+from .view import ObservedUpdate, Rotation
 
 VICTIMS = 8
 
 
 @dataclass(frozen=True)
-class Watched:
-    singles: list[View]  # none under a secure sum
-    total: View
+class ObservedRound:
+    singles: list[ObservedUpdate]  # none under a secure sum
+    total: ObservedUpdate
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     assets: Assets
     weights: np.ndarray
     took_part: frozenset[str]
 
 
-class _Stage:
+class _Victims:
     """Gives a round's devices the rows of the same cast, whoever is drawn, so that defences compare."""
 
-    def __init__(self, subject: Subject, rows: int, swapped: bool) -> None:
+    def __init__(self, subject: AuditedTask, rows: int, swapped: bool) -> None:
         self._subject, self._rows, self._swapped = subject, rows, swapped
         self.roles: dict[str, int] | None = None  # by device, during the watched round
 
@@ -62,14 +62,16 @@ class _Stage:
 
 
 @dataclass(frozen=True)
-class _Actor:
+class _VictimSource:
     name: str
     own: Source
-    stage: _Stage
+    victims: _Victims
 
     def read(self, schema: Schema, signature: Signature) -> Examples:
         return (
-            self.own.read(schema, signature) if self.stage.roles is None else self.stage.rows_for(self.name)
+            self.own.read(schema, signature)
+            if self.victims.roles is None
+            else self.victims.rows_for(self.name)
         )
 
 
@@ -107,75 +109,77 @@ class _Finalizer:
         return self.inner.step(state, update)
 
 
-class _Seen(Exception):
+class _RoundObserved(Exception):
     """Ends the run, whose rest nobody needs."""
 
 
 class _WatchedTraining(Training):
-    def __init__(self, subject: Subject, task: Task, stage: _Stage, round: int) -> None:
+    def __init__(self, subject: AuditedTask, task: Task, victims: _Victims, round: int) -> None:
         process, prepared = task.process(), dataclasses.replace(subject.prepared, task=task)
         self.finalizer = _Finalizer(process.finalizer)
         super().__init__(
             prepared, dataclasses.replace(process, finalizer=self.finalizer), None, {}, self._stop
         )
-        self._stage, self._watched_round = stage, round
+        self._victims, self._watched_round = victims, round
         self.tap: _Tap | None = None
 
-    def open(self, call: Call, participation: float) -> tuple[Order, Accumulator]:
+    def open(self, call: Request, participation: float) -> tuple[Order, Accumulator]:
         order, accumulator = super().open(call, participation)
-        self._stage.roles = None
+        self._victims.roles = None
         if call.round < self._watched_round or not call.collect.work.makes_update:
             return order, accumulator
-        self._stage.roles = {}
-        self.tap = _Tap(accumulator, order, call.collect.model.weights, self._stage.roles)
+        self._victims.roles = {}
+        self.tap = _Tap(accumulator, order, call.collect.model.weights, self._victims.roles)
         return order, self.tap  # pyright: ignore[reportReturnType]
 
     def _stop(self, _record: object) -> None:
         if self.tap and self.tap.answers:  # a secret sample may be empty, and then the next round is watched
-            raise _Seen
+            raise _RoundObserved
 
 
-def watch(subject: Subject, task: Task, round: int, rows: int, *, swapped: bool = False) -> Watched:
+def watch(subject: AuditedTask, task: Task, round: int, rows: int, *, swapped: bool = False) -> ObservedRound:
     """Run `task` up to that round, in which each device holds at most so many rows.
 
     If `swapped`, the devices train on other rows than those that the views name, which makes a control.
     """
-    stage = _Stage(subject, rows, swapped)
-    training = _WatchedTraining(subject, task, stage, round)
-    actors = {name: _Actor(name, own, stage) for name, own in subject.sources(KEPT).items()}
+    chosen = _Victims(subject, rows, swapped)
+    training = _WatchedTraining(subject, task, chosen, round)
+    actors = {name: _VictimSource(name, own, chosen) for name, own in subject.sources(KEPT).items()}
     try:
-        DirectFleet(training, actors, Crew()).run()
+        DirectTransport(training, actors, Executor()).run()
         raise FedlingError(f"no device trained in round {round} or later")
-    except _Seen:
+    except _RoundObserved:
         pass
     tap, assets, bundle = training.tap, training.assets, subject.bundle
     assert tap
-    cast = [(name, assets.reading.scaled(held)) for name, held in map(stage.victim, range(len(tap.roles)))]
-    scheme, rotation = tap.order.guard and tap.order.guard.scheme, None
+    cast = [
+        (name, assets.preprocessing.scaled(held)) for name, held in map(chosen.victim, range(len(tap.roles)))
+    ]
+    scheme, rotation = tap.order.privacy and tap.order.privacy.scheme, None
     if scheme and scheme.projection:
         rotation = Rotation(
-            scheme.projection, bundle.size if isinstance(scheme, PrivateMean) else bundle.trainable_size
+            scheme.projection, bundle.size if isinstance(scheme, DpMean) else bundle.trainable_size
         )
 
-    def view(update: np.ndarray, held: list[tuple[str, Examples]]) -> View:
+    def view(update: np.ndarray, held: list[tuple[str, Examples]]) -> ObservedUpdate:
         whole = np.pad(update.astype(np.float32), (0, bundle.size - len(update)))
         victims, others = dict(held[:VICTIMS]), tuple(rows for _, rows in held[VICTIMS:])
-        return View(assets, tap.weights, whole, victims, others, _steps(task, held[0][1]), rotation)
+        return ObservedUpdate(assets, tap.weights, whole, victims, others, _steps(task, held[0][1]), rotation)
 
     answers = {} if task.privacy.hides_updates else tap.answers
     singles = [view(_decoded(answers[role], tap.order, bundle), [cast[role]]) for role in sorted(answers)]
     if training.finalizer.given is None:
         raise FedlingError("the task's algorithm never finalizes a round, so there is no aggregate to attack")
-    return Watched(singles, view(training.finalizer.given, cast))
+    return ObservedRound(singles, view(training.finalizer.given, cast))
 
 
 def _decoded(answer: Contribution, order: Order, bundle: Bundle) -> np.ndarray:
     """One device's update, as well as a coordinator that reads its answer can tell."""
-    if order.guard is None:
+    if order.privacy is None:
         assert answer.update is not None
         return answer.update.to_dense(bundle.trainable_size)
-    scheme = order.guard.scheme
-    assert isinstance(scheme, PrivateMean)
+    scheme = order.privacy.scheme
+    assert isinstance(scheme, DpMean)
     lanes = scheme.shape(order.work, bundle).unpack(answer.opaque)
     update = scheme.aggregate(*lanes.signed(), devices=1, size=bundle.size, round=1).update
     assert update is not None
@@ -188,19 +192,19 @@ def _steps(task: Task, rows: Examples) -> int:
     return 1 if training.algorithm == "fedsgd" else min(steps, training.local_steps or steps)
 
 
-class _Noted(DirectFleet):
+class _Noted(DirectTransport):
     took_part: frozenset[str] = frozenset()
 
-    def _answer(self, call: Call) -> Outcome:
+    def _answer(self, call: Request) -> ExchangeResult:
         outcome = super()._answer(call)
         if call.collect.work.makes_update:
             self.took_part |= frozenset(outcome.accepted)
         return outcome
 
 
-def train(subject: Subject, task: Task, workers: Crew, *, swapped: bool = False) -> Trained:
+def train(subject: AuditedTask, task: Task, executor: Executor, *, swapped: bool = False) -> TrainedModel:
     """The whole run, and the model that devices hold at its end. If `swapped`, on the attacker's rows."""
     training = Training(dataclasses.replace(subject.prepared, task=task), task.process(), None, {})
-    fleet = _Noted(training, subject.sources(ATTACKERS if swapped else KEPT), workers)
+    fleet = _Noted(training, subject.sources(ATTACKERS if swapped else KEPT), executor)
     fleet.run()
-    return Trained(training.assets, training.checkpoint.state.model.weights, fleet.took_part)
+    return TrainedModel(training.assets, training.checkpoint.state.model.weights, fleet.took_part)

@@ -18,7 +18,7 @@ from ...federated.spread import main_metric
 from ...foundation import FedlingError, PathLike, did_you_mean
 from ..executor import dask_client
 from .methods import METHODS, OURS, REFERENCE
-from .sweep import WINDOW, Goal, Race, Result
+from .sweep import WINDOW, BandwidthSweep, MethodResult, TargetMetric
 from .trial import Setup
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,9 @@ class Comparison(msgspec.Struct, frozen=True):
     target: float
     tuned: dict[str, float]
     seeds: int
-    results: list[Result]
+    results: list[MethodResult]
 
-    def saving(self, result: Result, *, first_download: bool = True) -> float | None:
+    def saving(self, result: MethodResult, *, first_download: bool = True) -> float | None:
         """How many times fewer bytes than float32, when both reached the target."""
         reference = next(other for other in self.results if other.method == REFERENCE)
         if not (reference.reached and result.reached and reference.end and result.end):
@@ -90,11 +90,13 @@ def compare(
             for label, variant in variants:
                 setups = _setups(variant, seeds, metric, cache)
                 log.info("Tuning float32%s.", f" for {label}" if label else "")
-                race = pool.submit(Race.set_by_float32, setups, Goal(setups[0].metric), rounds).result()
-                if math.isnan(race.target):
+                sweep = pool.submit(
+                    BandwidthSweep.set_by_float32, setups, TargetMetric(setups[0].metric), rounds
+                ).result()
+                if math.isnan(sweep.target):
                     raise FedlingError("float32 diverges on this task. Lower its learning_rate.")
-                heats = [(note, _with_compression(race, c), OURS) for note, c in entries if OURS in names]
-                heats += [("", race, name) for name in names if name != OURS]
+                heats = [(note, _with_compression(sweep, c), OURS) for note, c in entries if OURS in names]
+                heats += [("", sweep, name) for name in names if name != OURS]
                 results = []
                 for note, future in [(note, pool.submit(heat.run, name)) for note, heat, name in heats]:
                     result = future.result()
@@ -105,7 +107,7 @@ def compare(
                 parameters = setups[0].prepared.export.bundle.parameters
                 comparisons.append(
                     Comparison(
-                        label, parameters, race.goal.metric, race.target, dict(race.rates), seeds, results
+                        label, parameters, sweep.goal.metric, sweep.target, dict(sweep.rates), seeds, results
                     )
                 )
         except BaseException:
@@ -162,9 +164,9 @@ def _setups(task: Task, seeds: int, metric: str | None, cache: Path) -> list[Set
     return [Setup(one, metric, index == 0, cache) for index, one in enumerate(prepared)]
 
 
-def _with_compression(race: Race, compression: Any) -> Race:
+def _with_compression(sweep: BandwidthSweep, compression: Any) -> BandwidthSweep:
     def changed(setup: Setup) -> Setup:
         task = msgspec.structs.replace(setup.prepared.task, compression=compression)
         return dataclasses.replace(setup, prepared=dataclasses.replace(setup.prepared, task=task))
 
-    return dataclasses.replace(race, setups=tuple(map(changed, race.setups)))
+    return dataclasses.replace(sweep, setups=tuple(map(changed, sweep.setups)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...quantization import Layout, Pace, Trained, auto
+from ...quantization import Layout, RawUpdate, RoundInfo, auto
 
 _ROWS = 200  # of local data, each of which adds one product to the update
 
@@ -27,14 +27,14 @@ def codec_times(sizes: tuple[int, ...] = (200_000, 5_000_000), repeats: int = 15
     for size in sizes:
         layout, update = gradient_like(size, rng)
         for participation in (1.0, 0.02):
-            codec = auto().uplink(layout, Pace(50, 100, participation, adaptive=True))
+            codec = auto().uplink(layout, RoundInfo(50, 100, participation, adaptive=True))
             encode_s, decode_s, coded = [], [], b""
             for _ in range(repeats):
                 began_s = time.perf_counter()
                 coded = (
-                    codec.encode_leaving(Trained(update), layout, rng)[0]
+                    codec.encode_leaving(RawUpdate(update), layout, rng)[0]
                     if codec.carries_error
-                    else codec.encode(Trained(update), layout, rng)
+                    else codec.encode(RawUpdate(update), layout, rng)
                 )
                 encode_s.append(time.perf_counter() - began_s)
                 codec.decode(coded, layout)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...coordinator.endpoint import take_frame
-from ...coordinator.replies import Tally
+from ...coordinator.replies import ReplyAccumulator
 from ...federated import Clipped, Compressed, LocalResult, LocalSgd, Order, WeightedMean, layout_of
 from ...models.bundle import Export
 from ...models.examples import Examples
@@ -16,14 +16,14 @@ from ...protocol.identity import COORDINATOR
 from ...protocol.keys import seal
 from ...protocol.messages import Reply
 from ...protocol.transfers import Transfers
-from ...quantization import Pace, auto
+from ...quantization import RoundInfo, auto
 from ..simulation import IN_MEMORY
 
 _DISTINCT = 16  # devices that really train
 _CASES = {
-    "often": Pace(50, 100, 1.0),
-    "rarely": Pace(50, 100, 0.1),
-    "rarely, with Adam": Pace(50, 100, 0.1, adaptive=True),
+    "often": RoundInfo(50, 100, 1.0),
+    "rarely": RoundInfo(50, 100, 0.1),
+    "rarely, with Adam": RoundInfo(50, 100, 0.1, adaptive=True),
 }
 
 
@@ -62,16 +62,16 @@ def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake
                 (name, frames.signed_frame(device, frames.context(topic, epoch), Reply(1), [sealed]))
             )
 
-        tally = Tally(coordinator, epoch, 1, order, bundle, aggregator.zero(state, layout))
+        total = ReplyAccumulator(coordinator, epoch, 1, order, bundle, aggregator.zero(state, layout))
         transfers, began_s = Transfers(), time.process_time()
         for name, frame in replies:
             context = frames.context(IN_MEMORY.topics.up(name), epoch)
-            heard = take_frame(
+            incoming = take_frame(
                 name, frames.parse(frame), device.verifying_key, context, transfers, lambda *_: 2**20, 0
             )
-            if refusal := tally.take(heard):
+            if refusal := total.take(incoming):
                 raise RuntimeError(refusal)
-        state = tally.accumulator.report().state
+        state = replies.accumulator.report().state
         rate = count / (time.process_time() - began_s)
         measured.append(Intake(case, float(np.mean(list(map(len, coded)))), rate))
     return measured[1:]

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...edge_client import Device, LocalWork, Shelf
+from ...edge_client import Device, LocalWork, ModelCache
 from ...edge_client.client_update import Declined
-from ...edge_client.local_work import OutOfStep
-from ...federated import Keep, Order
+from ...edge_client.local_work import StaleBase
+from ...federated import Order, StoreModel
 from ...federated.order import NO_RESULT
 from ...models.data import DataSource
 from ...protocol import Identity, MqttDriver
@@ -28,8 +28,8 @@ class _Copying:
     def act_as(self, identity: Identity) -> None:
         self._trainer.act_as(identity)
 
-    def answer(self, run: bytes, invite: Invite, *rest: Any) -> bytes | Declined | OutOfStep:
-        if isinstance(Order.from_bytes(invite.order).work, Keep):
+    def answer(self, run: bytes, invite: Invite, *rest: Any) -> bytes | Declined | StaleBase:
+        if isinstance(Order.from_bytes(invite.order).work, StoreModel):
             return NO_RESULT
         if (key := (run, invite.round)) not in self._answers:
             if not isinstance(answer := self._trainer.answer(run, invite, *rest), bytes):
@@ -43,7 +43,7 @@ class _Copying:
 
 def _main(data: str, folder: str, first: str, step: str) -> None:
     identities = [Identity.load(file) for file in sorted(Path(folder).iterdir())[int(first) :: int(step)]]
-    trainer, answers = LocalWork("crowd", DataSource(Path(data)), shelf=Shelf()), {}
+    trainer, answers = LocalWork("crowd", DataSource(Path(data)), model_cache=ModelCache()), {}
     devices = [Device(_Copying(trainer, answers), identity) for identity in identities]
     MqttDriver([identity.broker for identity in identities], devices, wait=True).run()
 

@@ -17,7 +17,7 @@ LARGE, TINY = (784, 1.0), (8, 0.05)  # the features and size of the zoo's MLP: 1
 
 
 @dataclass(frozen=True)
-class Stage:
+class LoopbackFleet:
     folder: Path
     fleet: Fleet
     group: ProcessGroup
@@ -30,7 +30,7 @@ class Stage:
 
 
 @contextmanager
-def stage(devices: int) -> Iterator[Stage]:
+def loopback(devices: int) -> Iterator[LoopbackFleet]:
     """Its broker runs for the length of the block."""
     find_mosquitto()
     with scratch_group() as group:
@@ -39,7 +39,7 @@ def stage(devices: int) -> Iterator[Stage]:
         fleet.enroll(fleet.numbered("device-", devices))
         group.start("broker", [*FEDLING, "broker", "--fleet", fleet.path])
         group.wait_for(lambda: listens(port), "the broker's start")
-        yield Stage(group.folder, fleet, group)
+        yield LoopbackFleet(group.folder, fleet, group)
 
 
 def write_task(folder: Path, model: tuple[int, float], rows: int, **training: float) -> int:

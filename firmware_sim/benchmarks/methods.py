@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...quantization import PRESETS, AnyUplink, Compression, Downlink
+from ...quantization import PRESETS, AnyUpdateCodec, Compression, ModelPublisher
 from ...quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
-from ...quantization.baselines.codec_publisher import CodedDownlink
+from ...quantization.baselines.codec_publisher import CodecPublisher
 
 OURS, REFERENCE = "Fedling", "float32"
 
@@ -20,12 +20,12 @@ class Method:
     limits: tuple[float, float] = (0, 0)
 
 
-def _up(codec: AnyUplink) -> Compression:
-    return Compression(lambda _layout, _pace: codec, Downlink())
+def _up(codec: AnyUpdateCodec) -> Compression:
+    return Compression(lambda _layout, _pace: codec, ModelPublisher())
 
 
-def _both(codec: AnyUplink) -> Compression:
-    return Compression(lambda _layout, _pace: codec, CodedDownlink(codec))
+def _both(codec: AnyUpdateCodec) -> Compression:
+    return Compression(lambda _layout, _pace: codec, CodecPublisher(codec))
 
 
 METHODS = {

@@ -14,7 +14,7 @@ from ...foundation.spreadsheets import as_text
 from ..devices.links import LINKS
 from .bandwidth import Comparison
 from .methods import METHODS, OURS
-from .sweep import Result, Standing
+from .sweep import CurvePoint, MethodResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,15 +91,15 @@ def draw(axes: "Axes", comparison: Comparison) -> None:
     axes.set_ylabel(comparison.metric, parse_math=False)
 
 
-def _score(end: Standing, seeds: int) -> str:
+def _score(end: CurvePoint, seeds: int) -> str:
     return f"{end.score:.4f}" + (f" ± {end.spread:.4f}" if seeds > 1 else "")
 
 
-def _label(result: Result) -> str:
+def _label(result: MethodResult) -> str:
     return f"{result.method} ({result.setting})" if result.setting else result.method
 
 
-def _record(comparison: Comparison, result: Result) -> dict[str, Any]:
+def _record(comparison: Comparison, result: MethodResult) -> dict[str, Any]:
     record = {
         "variant": comparison.variant,
         "method": result.method,

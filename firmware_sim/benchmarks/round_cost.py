@@ -16,7 +16,7 @@ from .flower import flower_modes
 from .gated_coordinator import start_coordinator
 from .metering import TreeMeter
 from .processes import FEDLING, PATIENCE_S, Child
-from .workload import BATCH_SIZE, DEVICES, LEARNING_RATE, LOCAL_EPOCHS, Arena, open_arena
+from .workload import BATCH_SIZE, DEVICES, LEARNING_RATE, LOCAL_EPOCHS, Workload, open_arena
 
 SLOW_ROUNDS = 4  # of Flower's default mode, whose rounds take seconds
 WARM_UP_ROUNDS = 1  # it pays for imports, tracing and the first download
@@ -52,17 +52,17 @@ def round_costs(flower_python: Path | None, rounds: int = 30) -> list[RoundCost]
 def start_up(repeats: int = 5) -> StartUp:
     """Each is run once more beforehand, to fill the file caches."""
     help_s = [_help_s() for _ in range(repeats + 1)]
-    with open_arena(rounds=1) as arena:
+    with open_arena(rounds=1) as workload:
         # The coordinator waits for more devices than ever come, so no training competes with the starts.
-        url = _start_broker_and_coordinator(arena, devices=repeats + 2)
-        connected_s = [_connected_s(arena, url, index) for index in range(repeats + 1)]
+        url = _start_broker_and_coordinator(workload, devices=repeats + 2)
+        connected_s = [_connected_s(workload, url, index) for index in range(repeats + 1)]
     return StartUp(statistics.median(help_s[1:]), statistics.median(connected_s[1:]))
 
 
-def _measure(system: str, start: Callable[[Arena], list[Child]], rounds: int) -> RoundCost:
+def _measure(system: str, start: Callable[[Workload], list[Child]], rounds: int) -> RoundCost:
     # One round more than is waited for, so that no system's closing work is timed.
-    with open_arena(WARM_UP_ROUNDS + rounds + 1) as arena:
-        meters = [TreeMeter(device.process.pid) for device in start(arena)]
+    with open_arena(WARM_UP_ROUNDS + rounds + 1) as workload:
+        meters = [TreeMeter(device.process.pid) for device in start(workload)]
 
         def sample_memory() -> None:
             for meter in meters:
@@ -71,7 +71,7 @@ def _measure(system: str, start: Callable[[Arena], list[Child]], rounds: int) ->
         round_s, cpu_s = [], []
         for _ in range(WARM_UP_ROUNDS + rounds):
             began_s = time.perf_counter()
-            with arena.gate.held(arena.group, sample_memory) as (updates, _):
+            with workload.gate.held(workload.group, sample_memory) as (updates, _):
                 round_s.append(time.perf_counter() - began_s)
                 if updates != DEVICES:
                     raise FedlingError(f"{system} ended a round with {updates} of {DEVICES} updates.")
@@ -85,27 +85,27 @@ def _measure(system: str, start: Callable[[Arena], list[Child]], rounds: int) ->
     )
 
 
-def _start_fedling(arena: Arena) -> list[Child]:
-    url = _start_broker_and_coordinator(arena, DEVICES)
-    return [_start_device(arena, url, index) for index in range(DEVICES)]
+def _start_fedling(workload: Workload) -> list[Child]:
+    url = _start_broker_and_coordinator(workload, DEVICES)
+    return [_start_device(workload, url, index) for index in range(DEVICES)]
 
 
-def _start_broker_and_coordinator(arena: Arena, devices: int) -> str:
+def _start_broker_and_coordinator(workload: Workload, devices: int) -> str:
     """Returns the broker's address."""
-    (arena.group.folder / "task.toml").write_text(
+    (workload.group.folder / "task.toml").write_text(
         f'[model]\nsource = "mlp"\n[data]\ntrain = "train"\n'
-        f"[training]\nrounds = {arena.rounds}\nevaluate_every = {arena.rounds}\n"
+        f"[training]\nrounds = {workload.rounds}\nevaluate_every = {workload.rounds}\n"
         f"devices_per_round = {devices}\nbatch_size = {BATCH_SIZE}\n"
         f"local_epochs = {LOCAL_EPOCHS}\nlearning_rate = {LEARNING_RATE}\n"
     )
-    url = arena.resources.enter_context(embedded_broker())
-    start_coordinator(arena.group, arena.gate, out="run", broker=url)
+    url = workload.resources.enter_context(embedded_broker())
+    start_coordinator(workload.group, workload.gate, out="run", broker=url)
     return url
 
 
-def _start_device(arena: Arena, url: str, index: int) -> Child:
+def _start_device(workload: Workload, url: str, index: int) -> Child:
     name = f"device-{index}"
-    return arena.group.start_device(name, data=arena.data[index % DEVICES], broker=url, name=name)
+    return workload.group.start_device(name, data=workload.data[index % DEVICES], broker=url, name=name)
 
 
 def _help_s() -> float:
@@ -114,10 +114,10 @@ def _help_s() -> float:
     return time.perf_counter() - began_s
 
 
-def _connected_s(arena: Arena, url: str, index: int) -> float:
+def _connected_s(workload: Workload, url: str, index: int) -> float:
     began_s = time.perf_counter()
-    device = _start_device(arena, url, index)
-    arena.group.wait_for(lambda: "Joined run" in device.output, "a device's welcome")
+    device = _start_device(workload, url, index)
+    workload.group.wait_for(lambda: "Joined run" in device.output, "a device's welcome")
     seconds = time.perf_counter() - began_s
-    arena.group.end(device)
+    workload.group.end(device)
     return seconds

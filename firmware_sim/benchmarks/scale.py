@@ -20,7 +20,7 @@ from ...protocol.identity import COORDINATOR, OPERATOR
 from ...protocol.node import Action, Address, Event, Received, Timer
 from .gated_coordinator import RoundGate, start_coordinator
 from .intake import Intake, intake
-from .loopback_fleet import LARGE, TINY, Stage, stage, write_task
+from .loopback_fleet import LARGE, TINY, LoopbackFleet, loopback, write_task
 from .metering import TreeMeter
 from .processes import PYTHON
 
@@ -30,7 +30,7 @@ DEVICES_A_PROCESS = 2500
 
 
 @dataclass(frozen=True)
-class Round:
+class RoundLoad:
     updates: int
     invited: int
     wall_s: float
@@ -40,10 +40,10 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Crowd:
+class LoadResult:
     connected: int
     parameters: int
-    rounds: list[Round]  # after the first, which also pays for joining
+    rounds: list[RoundLoad]  # after the first, which also pays for joining
 
     @property
     def updates_per_cpu_s(self) -> float:
@@ -68,10 +68,10 @@ def large_intake() -> list[Intake]:
             return intake(Export.load(folder / "model.fedling"), Examples((data["x"],), (data["y"],)))
 
 
-def crowd(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[Crowd]:
+def crowd(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[LoadResult]:
     """All devices stay connected, and for each cohort a new coordinator runs some rounds."""
     results = []
-    with stage(devices) as staged:
+    with loopback(devices) as staged:
         processes = math.ceil(devices / DEVICES_A_PROCESS)
         write_task(staged.folder, LARGE, 600)
         for index in range(processes):
@@ -94,13 +94,13 @@ def crowd(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[Crowd
                 evaluate_every=1000,
             )
             measured = list(_rounds(staged, f"run-{cohort}", rounds + 1))[1:]
-            results.append(Crowd(online(), parameters, measured))
+            results.append(LoadResult(online(), parameters, measured))
     return results
 
 
 def endurance(rounds: int, devices: int = 10) -> Endurance:
     """Trivial training on real `fedling device` processes, so that a round's time is its overhead."""
-    with stage(devices) as staged:
+    with loopback(devices) as staged:
         write_task(staged.folder, TINY, 10, rounds=rounds + 1, devices_per_round=devices)
         children = [staged.start_device(number + 1) for number in range(devices)]
         meters = [TreeMeter(child.process.pid) for child in children]
@@ -120,7 +120,7 @@ def endurance(rounds: int, devices: int = 10) -> Endurance:
         )
 
 
-def _rounds(staged: Stage, out: str, count: int) -> Iterator[Round]:
+def _rounds(staged: LoopbackFleet, out: str, count: int) -> Iterator[RoundLoad]:
     with RoundGate() as gate:
         coordinator = start_coordinator(staged.group, gate, out=out, fleet="fleet", bundle="model.fedling")
         meter, spent_s = TreeMeter(coordinator.process.pid), 0.0
@@ -129,7 +129,7 @@ def _rounds(staged: Stage, out: str, count: int) -> Iterator[Round]:
             with gate.held(staged.group) as (updates, invited):
                 wall_s, cpu_s = time.perf_counter() - began_s, meter.cpu_s() - spent_s
                 meter.sample_memory()
-                yield Round(updates, invited, wall_s, cpu_s, meter.resident_bytes(), meter.peak_bytes)
+                yield RoundLoad(updates, invited, wall_s, cpu_s, meter.resident_bytes(), meter.peak_bytes)
                 spent_s += cpu_s
                 if number == count - 1:
                     staged.group.end(coordinator)
@@ -152,7 +152,7 @@ class _RetainedCounter:
         """It has no jobs."""
 
 
-def _retained_messages(staged: Stage) -> int:
+def _retained_messages(staged: LoopbackFleet) -> int:
     """On the topics of the coordinator, the operator and one device."""
     identities = [*map(staged.fleet.identity, (COORDINATOR, OPERATOR)), Identity.load(staged.identity(1))]
     counters = [_RetainedCounter(identity.broker.prefix) for identity in identities]

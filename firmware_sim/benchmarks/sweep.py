@@ -22,7 +22,7 @@ Side = Literal["test", "validation"]
 
 
 @dataclass(frozen=True)
-class Goal:
+class TargetMetric:
     metric: str
 
     @property
@@ -39,7 +39,7 @@ class Goal:
         return math.inf if math.isnan(score) else -score if self.is_share else score
 
 
-class Standing(msgspec.Struct, frozen=True):
+class CurvePoint(msgspec.Struct, frozen=True):
     """The mean over seeds at one evaluation."""
 
     round: int
@@ -64,18 +64,18 @@ class Standing(msgspec.Struct, frozen=True):
         }
 
 
-class Result(msgspec.Struct, frozen=True):
+class MethodResult(msgspec.Struct, frozen=True):
     method: str
     setting: str
     reached: bool
-    curve: list[Standing]  # up to the target, or for as long as the method was given
+    curve: list[CurvePoint]  # up to the target, or for as long as the method was given
 
     @property
-    def end(self) -> Standing | None:
+    def end(self) -> CurvePoint | None:
         return self.curve[-1] if self.curve else None
 
 
-def standings(trials: Sequence[Trial], side: Side) -> Iterator[Standing]:
+def standings(trials: Sequence[Trial], side: Side) -> Iterator[CurvePoint]:
     """Runs the seeds in step. Before there are enough evaluations, the score is over those there are."""
     recent: list[list[Point]] = []
     for index in itertools.count():
@@ -85,13 +85,13 @@ def standings(trials: Sequence[Trial], side: Side) -> Iterator[Standing]:
         recent = [*recent, points][-WINDOW:]
         by_seed = np.array([[getattr(point, side) for point in row] for row in recent], float).mean(axis=0)
         spent = np.mean([msgspec.structs.astuple(point)[3:] for point in points], axis=0)
-        yield Standing(points[0].round, float(by_seed.mean()), float(by_seed.std()), *spent.tolist())
+        yield CurvePoint(points[0].round, float(by_seed.mean()), float(by_seed.std()), *spent.tolist())
 
 
 def until_target(
-    trials: Sequence[Trial], side: Side, goal: Goal, target: float, max_bytes: float = math.inf
-) -> tuple[bool, list[Standing]]:
-    curve: list[Standing] = []
+    trials: Sequence[Trial], side: Side, goal: TargetMetric, target: float, max_bytes: float = math.inf
+) -> tuple[bool, list[CurvePoint]]:
+    curve: list[CurvePoint] = []
     for standing in standings(trials, side):
         curve.append(standing)
         if standing.bytes > max_bytes:
@@ -124,17 +124,17 @@ def climb(
 
 
 @dataclass(frozen=True)
-class Race:
+class BandwidthSweep:
     """One task, with the learning rate that suits float32 and the targets that float32 sets."""
 
     setups: tuple[Setup, ...]  # one for each seed; the first also tunes
-    goal: Goal
+    goal: TargetMetric
     rates: Mapping[str, float]
     target: float
     validation_target: float
 
     @classmethod
-    def set_by_float32(cls, setups: Sequence[Setup], goal: Goal, rounds: int) -> "Race":
+    def set_by_float32(cls, setups: Sequence[Setup], goal: TargetMetric, rounds: int) -> "BandwidthSweep":
         task = setups[0].prepared.task
         adaptive = task.process().finalizer.adaptive
         key = "server_learning_rate" if adaptive else "learning_rate"
@@ -147,13 +147,13 @@ class Race:
         reference = final_score([Trial(setup, REFERENCE, 0, {key: rate}) for setup in setups], "test", rounds)
         return cls(tuple(setups), goal, {key: rate}, goal.target(reference), goal.target(validated(rate)))
 
-    def run(self, name: str) -> Result:
+    def run(self, name: str) -> MethodResult:
         """With the setting that is best on validation data or, if that never gets there, the next best."""
         method, results = METHODS[name], []
         for setting in self._ranked_settings(name)[:MAX_SETTINGS_TRIED] if method.factor else [0]:
             trials = [Trial(setup, name, setting, self.rates) for setup in self.setups]
             label = f"{method.setting_name} {setting:.4g}" if method.factor else ""
-            results.append(Result(name, label, *until_target(trials, "test", self.goal, self.target)))
+            results.append(MethodResult(name, label, *until_target(trials, "test", self.goal, self.target)))
             if results[-1].reached:
                 return results[-1]
         return results[0]

@@ -128,7 +128,7 @@ class Trial:
             trainer, checkpoint, validated = training.assets.trainer, training.checkpoint, None
             if setup.validate:
                 sums = trainer.evaluate(
-                    checkpoint.state.model.weights, training.assets.reading.scaled(validation)
+                    checkpoint.state.model.weights, training.assets.preprocessing.scaled(validation)
                 )
                 validated = trainer.metrics(sums)[setup.metric]
             spent = (record.bytes.up, record.bytes.down, record.first_download_bytes, checkpoint.updates)

@@ -10,7 +10,7 @@ import msgspec
 
 from ...coordinator import serve
 from ...coordinator.fleet.mosquitto import find_mosquitto
-from ...edge_client import Device, LocalWork, Shelf
+from ...edge_client import Device, LocalWork, ModelCache
 from ...experiment import TaskLike, load_task
 from ...models.data import DataSource, Source, device_sources
 from ...protocol import Broker, Identity, MqttDriver, Traffic
@@ -18,7 +18,7 @@ from ...protocol.membership import HEARTBEAT_S
 from ...protocol.node import Connected
 from ..local_fleet import run_locally
 from ..simulation import simulate
-from .loopback_fleet import TINY, Stage, stage, write_task
+from .loopback_fleet import TINY, LoopbackFleet, loopback, write_task
 from .processes import FEDLING, free_ports, listens, scratch_group
 from .proxy import CountingProxy
 
@@ -64,14 +64,14 @@ def wire_bytes(task: TaskLike, rounds: int) -> WireBytes:
     sources = list(device_sources(task.data, task.training.seed).values())
     cohort = min(task.training.devices_per_round, len(sources))
     task = load_task(task, training={"wait_for_devices": len(sources), "devices_per_round": cohort})
-    with stage(len(sources)) as staged, _behind_proxy(staged, sources) as (proxy, _):
+    with loopback(len(sources)) as staged, _behind_proxy(staged, sources) as (proxy, _):
         enrolled = serve(task, staged.folder / "run", fleet=staged.fleet.path).bytes
     return WireBytes(simulated, plain.traffic, enrolled, proxy.traffic)
 
 
 def idle() -> Idle:
     """For a day: one ping and one heartbeat are measured, and then multiplied."""
-    with stage(1) as staged:
+    with loopback(1) as staged:
         write_task(staged.folder, TINY, 10, devices_per_round=2)
         options = ("--fleet=fleet", "--out=run", "--bundle=model.fedling")
         coordinator = staged.group.start("coordinator", [*FEDLING, "serve", ".", *options])
@@ -84,7 +84,7 @@ def idle() -> Idle:
     )
 
 
-def _idle_cost(staged: Stage, *, pings: bool) -> Idle:
+def _idle_cost(staged: LoopbackFleet, *, pings: bool) -> Idle:
     """Of one ping, or else of one heartbeat, with its answer."""
     data = DataSource(staged.folder / "data.npz")
     with _behind_proxy(staged, [data], keepalive_s=1 if pings else 3600) as (proxy, driver):
@@ -101,13 +101,13 @@ def _idle_cost(staged: Stage, *, pings: bool) -> Idle:
 
 @contextmanager
 def _behind_proxy(
-    staged: Stage, sources: Sequence[Source], keepalive_s: int = 120
+    staged: LoopbackFleet, sources: Sequence[Source], keepalive_s: int = 120
 ) -> Iterator[tuple[CountingProxy, MqttDriver]]:
     """Enrolled virtual devices, in a thread of this process."""
     identities = [Identity.load(staged.identity(number + 1)) for number in range(len(sources))]
-    shelf = Shelf()
+    model_cache = ModelCache()
     devices = [
-        Device(LocalWork(who.name, data, shelf=shelf), who)
+        Device(LocalWork(who.name, data, model_cache=model_cache), who)
         for who, data in zip(identities, sources, strict=True)
     ]
     with CountingProxy(staged.fleet.settings.broker.port) as proxy:

@@ -16,7 +16,7 @@ BATCH_SIZE, LOCAL_EPOCHS, LEARNING_RATE = 32, 1, 0.05
 
 
 @dataclass(frozen=True)
-class Arena:
+class Workload:
     data: list[Path]
     rounds: int
     gate: RoundGate
@@ -25,9 +25,9 @@ class Arena:
 
 
 @contextmanager
-def open_arena(rounds: int) -> Iterator[Arena]:
+def open_arena(rounds: int) -> Iterator[Workload]:
     with ExitStack() as resources, RoundGate() as gate, scratch_group() as group:
-        yield Arena(_write_data(group.folder / "train"), rounds, gate, group, resources)
+        yield Workload(_write_data(group.folder / "train"), rounds, gate, group, resources)
 
 
 def _write_data(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from .profiles import Profile
 USABLE_CHARGE = 0.2  # off the charger, it trains only down to 80%
 
 
-class DailyLife:
+class AvailabilityModel:
     """Its day begins, at a random time, as it comes online and is plugged in."""
 
     def __init__(self, profile: Profile, day_s: float, rng: random.Random) -> None:
@@ -18,7 +18,7 @@ class DailyLife:
     def is_online(self, now_s: float) -> bool:
         return self._clock(now_s)[1] < self._profile.online_hours
 
-    def hindrance(self, now_s: float) -> str | None:
+    def pause_reason(self, now_s: float) -> str | None:
         day, hour = self._clock(now_s)
         return "its battery is low" if hour >= self._drained_hour(day) else None
 

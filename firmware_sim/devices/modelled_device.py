@@ -12,7 +12,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from ...edge_client import Device, LocalWork, Shelf
+from ...edge_client import Device, LocalWork, ModelCache
 from ...experiment import Task
 from ...federated import Client, ClientWork, LocalResult, LocalSgd
 from ...foundation import FedlingError, did_you_mean
@@ -22,7 +22,7 @@ from ...protocol.messages import OUT_OF_TIME
 from ...protocol.node import Action, Connected, Done, Event, Job, Paused, Publish, Received, Timer
 from ...protocol.traffic import publish_bytes
 from ..attacks.adversary import Adversary
-from .availability import DailyLife
+from .availability import AvailabilityModel
 from .links import LINKS, Link
 from .profiles import PROFILES, Profile, multiply_adds
 
@@ -47,14 +47,14 @@ class _MeteredWork(LocalWork):
         self,
         name: str,
         data: Source,
-        shelf: Shelf,
+        model_cache: ModelCache,
         profile: Profile,
         task: Task,
         rng: random.Random,
         adversary: Adversary | None,
     ) -> None:
-        lying = functools.partial(adversary.do, perform=self.perform) if adversary else None
-        super().__init__(name, data, shelf=shelf, elsewhere=lying)
+        lying = functools.partial(adversary.client_update, perform=self.perform) if adversary else None
+        super().__init__(name, data, model_cache=model_cache, update_fn=lying)
         self._delay_s = adversary.delay_s(name) if adversary else 0.0
         self._profile, self._stragglers, self._rng = profile, task.simulation.stragglers, rng
         self.took_s = 0.0
@@ -86,7 +86,7 @@ class ModelledDevice:
         self,
         identity: Identity,
         data: Source,
-        shelf: Shelf,
+        model_cache: ModelCache,
         task: Task,
         index: int,
         once: bool,
@@ -100,9 +100,9 @@ class ModelledDevice:
         self._link = links[(index + index // len(profiles)) % len(links)]
         kind = next((name for name, known in PROFILES.items() if known is profile), "ideal")
         self._settings, self._rng = settings, random.Random(f"{seed} {identity.name}")
-        self._life = DailyLife(profile, settings.day_s, self._rng)
+        self._availability = AvailabilityModel(profile, settings.day_s, self._rng)
         work_rng = random.Random(f"{seed} work {identity.name}")
-        self._work = _MeteredWork(identity.name, data, shelf, profile, task, work_rng, adversary)
+        self._work = _MeteredWork(identity.name, data, model_cache, profile, task, work_rng, adversary)
         self._boot: Callable[[], Device] = lambda: Device(
             self._work, identity, once=once, rng=self._rng, hardware=f"{kind} (modelled)"
         )
@@ -154,15 +154,15 @@ class ModelledDevice:
     def _live(self, now_s: float, actions: list[Action]) -> None:
         assert self._began_s is not None
         age_s = now_s - self._began_s
-        self._change_at_s = self._began_s + self._life.next_change_s(age_s)
-        if not self._life.is_online(age_s):
+        self._change_at_s = self._began_s + self._availability.next_change_s(age_s)
+        if not self._availability.is_online(age_s):
             self._go_dark(math.inf, actions)
             return
         if self._device is None:
             self._device, self._boot_at_s = self._boot(), math.inf
             for event in filter(None, (Connected(), self._retained)):
                 self._pass(event, now_s, actions)
-        self._pass(Paused(self._life.hindrance(age_s)), now_s, actions)
+        self._pass(Paused(self._availability.pause_reason(age_s)), now_s, actions)
 
     def _go_dark(self, boot_at_s: float, actions: list[Action]) -> None:
         if self._device and self.address.will:
@@ -175,7 +175,7 @@ class ModelledDevice:
             return
         assert self._began_s is not None
         took_s, self._work.took_s = self._work.took_s, 0.0
-        self._life.train(now_s - self._began_s, took_s)
+        self._availability.train(now_s - self._began_s, took_s)
         self._change_at_s = min(self._change_at_s, now_s + took_s)
         if self._rng.random() < self._settings.crashes:
             self._go_dark(now_s + RESTART_S, actions)

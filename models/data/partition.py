@@ -41,7 +41,7 @@ class _Split:
 
 
 @dataclass(frozen=True)
-class Share:
+class FilePartition:
     """One device's part of a file. A process parses the file once for all of its shares."""
 
     split: _Split
@@ -70,14 +70,14 @@ def device_sources(settings: DataSettings, seed: int) -> dict[str, Source]:
         sources: Mapping[str, Source] = _folder_sources(path)
     elif method == "user":
         split = _Split(path, method)
-        sources = {_short(user): Share(split, user) for user in _users(path, settings.user)}
+        sources = {_short(user): FilePartition(split, user) for user in _users(path, settings.user)}
     else:
         kind_of(path)
         split = _Split(
             path, method, settings.devices or _DEFAULT_DEVICES, settings.alpha, settings.shards, seed
         )
         digits = len(str(split.devices - 1))
-        return {f"{index:0{digits}}": Share(split, str(index)) for index in range(split.devices)}
+        return {f"{index:0{digits}}": FilePartition(split, str(index)) for index in range(split.devices)}
     names, wanted = list(sources), settings.devices or len(sources)
     if wanted > len(names):
         raise FedlingError(f"[data]: `devices` is {wanted}, but {path} has only {len(names)}. Lower it.")

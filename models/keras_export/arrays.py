@@ -7,7 +7,7 @@ import numpy as np
 
 from ..graph import grows
 from .expression import (
-    Node,
+    Expr,
     Shape,
     binary,
     broadcast,
@@ -27,7 +27,7 @@ def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def transpose(x: Node, axes: Iterable[int]) -> Node:
+def transpose(x: Expr, axes: Iterable[int]) -> Expr:
     axes = tuple(int(axis) % x.rank for axis in axes)
     if x.op == "transpose":
         x, axes = x.inputs[0], tuple(x.attr[axis] for axis in axes)
@@ -40,17 +40,17 @@ def transpose(x: Node, axes: Iterable[int]) -> Node:
     return make("transpose", [x], shape, axes, lambda v: v.transpose(axes))
 
 
-def move_axis(x: Node, source: int, destination: int) -> Node:
+def move_axis(x: Expr, source: int, destination: int) -> Expr:
     axes = [axis for axis in range(x.rank) if axis != source % x.rank]
     axes.insert(destination % x.rank, source)
     return transpose(x, axes)
 
 
-def flip_matrix(x: Node) -> Node:
+def flip_matrix(x: Expr) -> Expr:
     return move_axis(x, -1, -2)
 
 
-def cut(x: Node, axis: int, start: int, stop: int) -> Node:
+def cut(x: Expr, axis: int, start: int, stop: int) -> Expr:
     axis %= x.rank
     shape = resized(x.shape, axis, stop - start)
     if shape == x.shape:
@@ -70,7 +70,7 @@ def cut(x: Node, axis: int, start: int, stop: int) -> Node:
     return make("slice", [x], shape, (axis, start), lambda v: v[index])
 
 
-def pad(x: Node, axis: int, before: int, after: int) -> Node:
+def pad(x: Expr, axis: int, before: int, after: int) -> Expr:
     axis %= x.rank
     if before == after == 0:
         return x
@@ -84,7 +84,7 @@ def pad(x: Node, axis: int, before: int, after: int) -> Node:
     return make("pad", [x], shape, (axis, before), lambda v: np.pad(v, widths))
 
 
-def concat(parts: Sequence[Node], axis: int) -> Node:
+def concat(parts: Sequence[Expr], axis: int) -> Expr:
     axis %= parts[0].rank
     parts = [part for part in parts if part.shape[axis]] or parts[:1]
     if len(parts) == 1:
@@ -93,7 +93,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     return make("concat", parts, shape, axis, lambda *values: np.concatenate(values, axis))
 
 
-def stack(parts: Sequence[Node], axis: int) -> Node:
+def stack(parts: Sequence[Expr], axis: int) -> Expr:
     shape = parts[0].shape
     axis %= len(shape) + 1
     if axis == len(shape):
@@ -101,7 +101,7 @@ def stack(parts: Sequence[Node], axis: int) -> Node:
     return reshape(concat(parts, axis), (*shape[:axis], len(parts), *shape[axis:]))
 
 
-def pick(x: Node, axis: int, index: int) -> Node:
+def pick(x: Expr, axis: int, index: int) -> Expr:
     """One entry along an axis, which is dropped. The inverse of `stack`, and as free of reshapes."""
     axis %= x.rank
     if axis == x.rank - 1:
@@ -111,7 +111,7 @@ def pick(x: Node, axis: int, index: int) -> Node:
     return cut(merged, axis, index * inner, (index + 1) * inner)
 
 
-def every(x: Node, axis: int, start: int, count: int, stride: int) -> Node:
+def every(x: Expr, axis: int, start: int, count: int, stride: int) -> Expr:
     """`count` entries along an axis, `stride` apart."""
     if stride == 1 or count <= 1:
         return cut(x, axis, start, start + count)
@@ -123,14 +123,14 @@ def every(x: Node, axis: int, start: int, count: int, stride: int) -> Node:
     return cut(pick(phases, axis + 1, phase), axis, first, first + count)
 
 
-def reverse(x: Node, axis: int) -> Node:
+def reverse(x: Expr, axis: int) -> Expr:
     axis %= x.rank
     if x.shape[axis] == 1:
         return x
     return make("reverse", [x], x.shape, axis, lambda v: np.flip(v, axis))
 
 
-def reduce(op: str, x: Node, axes: Iterable[int]) -> Node:
+def reduce(op: str, x: Expr, axes: Iterable[int]) -> Expr:
     """The "sum" or "max" over some axes, which are kept with size 1."""
     axes = tuple(sorted({axis % x.rank for axis in axes if x.shape[axis] != 1}))
     if not axes:
@@ -144,27 +144,27 @@ def reduce(op: str, x: Node, axes: Iterable[int]) -> Node:
     return make(op, [x], shape, axes, lambda v: fold(v, axes, keepdims=True))
 
 
-def argmax(x: Node) -> Node:
+def argmax(x: Expr) -> Expr:
     """Over the last axis; the first among equals."""
     return make("argmax", [x], x.shape[:-1], fold=lambda v: v.argmax(-1))
 
 
-def cumsum(x: Node, axis: int, exclusive: bool, backwards: bool) -> Node:
+def cumsum(x: Expr, axis: int, exclusive: bool, backwards: bool) -> Expr:
     if not backwards and not exclusive:
         return make("cumsum", [x], x.shape, (axis % x.rank, False, False), lambda v: v.cumsum(axis))
     return make("cumsum", [x], x.shape, (axis % x.rank, exclusive, backwards))
 
 
-def iota(count: int) -> Node:
+def iota(count: int) -> Expr:
     """0, 1, ..., count - 1."""
     if not grows(count):
         return constant(np.arange(count))
-    node = Node("iota", (), (count,))
+    node = Expr("iota", (), (count,))
     node.key, node.whole, node.low = ("iota", count), True, 0.0
     return node
 
 
-def matmul(a: Node, b: Node) -> Node:
+def matmul(a: Expr, b: Expr) -> Expr:
     if b.rank == 2 and a.rank > 2:
         return reshape(matmul(reshape(a, (-1, a.shape[-1])), b), (*a.shape[:-1], b.shape[1]))
     if is_time_step(a) and b.rank == 2 and not grows(b.size):  # one product for all steps' inputs
@@ -177,7 +177,7 @@ def matmul(a: Node, b: Node) -> Node:
     return make("matmul", [a, b], shape, fold=np.matmul)
 
 
-def take(table: Node, indices: Node) -> Node:
+def take(table: Expr, indices: Expr) -> Expr:
     """table[g, indices[g, m], :] for a table of shape (groups, entries, width)."""
     shape = (*indices.shape, table.shape[2])
     return make(
@@ -185,7 +185,7 @@ def take(table: Node, indices: Node) -> Node:
     )
 
 
-def scatter(values: Node, indices: Node, entries: int) -> Node:
+def scatter(values: Expr, indices: Expr, entries: int) -> Expr:
     """The transpose of `take`: values are added into a table of zeros."""
     if grows(entries):
         hot = binary(

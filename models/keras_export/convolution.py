@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .arrays import concat, cut, every, matmul, pad, pick
-from .expression import Node, Shape, constant, in_order, make, placeholder, reshape, unary
+from .expression import Expr, Shape, constant, in_order, make, placeholder, reshape, unary
 from .gradients import gradients
 
 
@@ -36,7 +36,7 @@ class Window:
     def count(self, length: int) -> int:
         return (length + self.before + self.after - (self.size - 1) * self.dilation - 1) // self.stride + 1
 
-    def taps(self, x: Node, axis: int, fill: float = 0.0) -> list[Node]:
+    def taps(self, x: Expr, axis: int, fill: float = 0.0) -> list[Expr]:
         """What each position of the window sees as it slides."""
         length = x.shape[axis]
         x = pad(x, axis, self.before, self.after)
@@ -48,21 +48,21 @@ class Window:
         ]
 
 
-def _output_shape(x: Node, windows: Sequence[Window], channels: int) -> Shape:
+def _output_shape(x: Expr, windows: Sequence[Window], channels: int) -> Shape:
     return (x.shape[0], *(w.count(n) for w, n in zip(windows, x.shape[1:], strict=False)), channels)
 
 
-def _is_fixed(kernel: Node) -> bool:
+def _is_fixed(kernel: Expr) -> bool:
     return all(node.op in ("constant", "reshape") for node in in_order([kernel]))
 
 
-def _builtin(op: str, x: Node, windows: Sequence[Window], channels: int, *kernel: Node) -> Node:
+def _builtin(op: str, x: Expr, windows: Sequence[Window], channels: int, *kernel: Expr) -> Expr:
     """Padding is always SAME's or none, so a flag tells the kernel which."""
     shape = _output_shape(x, windows, channels)
     return make(op, [x, *kernel], shape, (any(w.before or w.after for w in windows), *windows))
 
 
-def _patches(x: Node, windows: Sequence[Window]) -> Node:
+def _patches(x: Expr, windows: Sequence[Window]) -> Expr:
     """Each window's contents along the last axis, in the order of a kernel's entries."""
     width = math.prod(w.size for w in windows) * x.shape[-1]
     if len(windows) == 2 and not x.learns and 1 < width <= 64 and x.shape[-1] < 16:
@@ -74,7 +74,7 @@ def _patches(x: Node, windows: Sequence[Window]) -> Node:
     return x
 
 
-def convolve(x: Node, kernel: Node, windows: Sequence[Window]) -> Node:
+def convolve(x: Expr, kernel: Expr, windows: Sequence[Window]) -> Expr:
     """The kernel's shape is (*window, channels in a group, filters)."""
     width, filters = kernel.shape[-2:]
     if (groups := x.shape[-1] // width) > 1:
@@ -91,7 +91,7 @@ def convolve(x: Node, kernel: Node, windows: Sequence[Window]) -> Node:
     return matmul(_patches(x, windows), reshape(kernel, (-1, filters)))
 
 
-def convolve_depthwise(x: Node, kernel: Node, windows: Sequence[Window]) -> Node:
+def convolve_depthwise(x: Expr, kernel: Expr, windows: Sequence[Window]) -> Expr:
     """The kernel's shape is (height, width, channels, multiplier)."""
     channels, multiplier = kernel.shape[-2:]
     if not x.learns and _is_fixed(kernel):
@@ -103,13 +103,13 @@ def convolve_depthwise(x: Node, kernel: Node, windows: Sequence[Window]) -> Node
     return functools.reduce(operator.add, (tap * pick(entries, 0, i) for i, tap in enumerate(taps)))
 
 
-def transposed(linear: Callable[[Node], Node], shape: Shape, y: Node) -> Node:
+def transposed(linear: Callable[[Expr], Expr], shape: Shape, y: Expr) -> Expr:
     """The transpose of a linear map from arrays of `shape`, applied to `y`: it is the map's gradient."""
     x = placeholder(shape, learns=True)
     return gradients(linear(x), y, [x])[0]
 
 
-def max_pool(x: Node, windows: Sequence[Window]) -> Node:
+def max_pool(x: Expr, windows: Sequence[Window]) -> Expr:
     if len(windows) == 2 and not x.learns:
         return _builtin("max_pool", x, windows, x.shape[-1])
     source = x.inputs[0] if x.op == "reshape" else x
@@ -122,7 +122,7 @@ def max_pool(x: Node, windows: Sequence[Window]) -> Node:
     return x
 
 
-def average_pool(x: Node, windows: Sequence[Window]) -> Node:
+def average_pool(x: Expr, windows: Sequence[Window]) -> Expr:
     """Padding does not count towards an average."""
     if len(windows) == 2 and not x.learns:
         return _builtin("average_pool", x, windows, x.shape[-1])

@@ -43,7 +43,7 @@ def build_export(
         bundle = tracer.bundle(batch_size, part)
         weights = flat_weights(tracer.held)
         try:
-            _Check(model, interface, tracer.held, Bundle.from_bytes(bundle.to_bytes())).run()
+            _ExportCheck(model, interface, tracer.held, Bundle.from_bytes(bundle.to_bytes())).run()
         except (Refusal, ValueError) as error:
             reason = f"does not run the same on the interpreter ({error}); it may need a fixed number of rows"
             raise refusal(model, model.name, reason) from error
@@ -98,7 +98,7 @@ def agrees(found: Any, expected: Any, floor: float = 1e-6) -> bool:
     return found.shape == expected.shape and np.allclose(found, expected, _TOLERANCE, margin, equal_nan=True)
 
 
-class _Check:
+class _ExportCheck:
     """Compares every graph with Keras, on a full batch and on a single row."""
 
     def __init__(self, model: Any, interface: Interface, held: list[Any], bundle: Bundle) -> None:

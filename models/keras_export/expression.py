@@ -23,12 +23,12 @@ class Unsupported(Exception):
     """What the model does that cannot be lowered, as the end of a sentence about the layer."""
 
 
-class Node:
+class Expr:
     """A value. `finite`, `low` and `whole` are what is certain about it while the inputs are finite."""
 
     __array_ufunc__ = None  # so that `array * node` comes to __rmul__
 
-    def __init__(self, op: str, inputs: Sequence["Node"], shape: Iterable[int], attr: Any = None) -> None:
+    def __init__(self, op: str, inputs: Sequence["Expr"], shape: Iterable[int], attr: Any = None) -> None:
         self.op, self.inputs, self.attr = op, tuple(inputs), attr
         self.shape: Shape = tuple(map(int, shape))
         self.serial = next(_serials)  # larger than its inputs'
@@ -38,7 +38,7 @@ class Node:
         self.finite: bool = all(x.finite for x in inputs)
         self.low: float = -math.inf
         self.whole = False
-        self.users: dict[Any, Node] = {}
+        self.users: dict[Any, Expr] = {}
 
     @property
     def rank(self) -> int:
@@ -48,43 +48,43 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def __add__(self, other: Any) -> "Node":
+    def __add__(self, other: Any) -> "Expr":
         return binary("add", self, other)
 
-    def __radd__(self, other: Any) -> "Node":
+    def __radd__(self, other: Any) -> "Expr":
         return binary("add", self, other)
 
-    def __sub__(self, other: Any) -> "Node":
+    def __sub__(self, other: Any) -> "Expr":
         return binary("sub", self, other)
 
-    def __rsub__(self, other: Any) -> "Node":
+    def __rsub__(self, other: Any) -> "Expr":
         return binary("sub", other, self)
 
-    def __mul__(self, other: Any) -> "Node":
+    def __mul__(self, other: Any) -> "Expr":
         return binary("mul", self, other)
 
-    def __rmul__(self, other: Any) -> "Node":
+    def __rmul__(self, other: Any) -> "Expr":
         return binary("mul", self, other)
 
-    def __truediv__(self, other: Any) -> "Node":
+    def __truediv__(self, other: Any) -> "Expr":
         return binary("div", self, other)
 
-    def __rtruediv__(self, other: Any) -> "Node":
+    def __rtruediv__(self, other: Any) -> "Expr":
         return binary("div", other, self)
 
-    def __neg__(self) -> "Node":
+    def __neg__(self) -> "Expr":
         return self * -1
 
 
-def placeholder(shape: Iterable[int], *, integer: bool = False, learns: bool = False) -> Node:
-    node = Node("input", (), shape, "int32" if integer else "float32")
+def placeholder(shape: Iterable[int], *, integer: bool = False, learns: bool = False) -> Expr:
+    node = Expr("input", (), shape, "int32" if integer else "float32")
     node.learns, node.whole = learns, integer
     return node
 
 
-def constant(value: Any) -> Node:
+def constant(value: Any) -> Expr:
     """Integers stay exact, as Python's own when they hold `ROWS`, since shapes are computed from them."""
-    if isinstance(value, Node):
+    if isinstance(value, Expr):
         return value
     array = np.asarray(value)
     if array.dtype.kind == "f":
@@ -93,7 +93,7 @@ def constant(value: Any) -> Node:
         array = array.astype(object if np.any(grows(np.abs(array.astype(float)))) else np.int64)
     else:
         raise Unsupported(f"works on {array.dtype} values")
-    node = Node("constant", (), array.shape)
+    node = Expr("constant", (), array.shape)
     node.value, floats = array, array.astype(np.float32, copy=False)
     node.finite = bool(np.isfinite(floats).all())
     node.whole = array.dtype.kind != "f" or bool((floats == np.floor(floats)).all())
@@ -103,17 +103,17 @@ def constant(value: Any) -> Node:
     return node
 
 
-def counted(x: Node) -> Node:
+def counted(x: Expr) -> Expr:
     """A constant that holds `ROWS`, as a value computed from the real number of rows. Others are kept."""
     if x.value is None or x.value.dtype != object:
         return x
     slope, rest = np.frompyfunc(per_row, 1, 2)(x.value)
-    rows = Node("rows", (), ())
+    rows = Expr("rows", (), ())
     rows.key, rows.low, rows.whole = "rows", 1.0, True
     return counted(constant(slope)) * rows + constant(rest)
 
 
-def uniform_value(x: Node) -> float | None:
+def uniform_value(x: Expr) -> float | None:
     """The number that fills `x`, when that is known."""
     value = (x.inputs[0] if x.op == "broadcast" else x).value
     if value is None or value.size == 0 or value.size > _FOLD_LIMIT or value.dtype == object:
@@ -123,11 +123,11 @@ def uniform_value(x: Node) -> float | None:
 
 def make(
     op: str,
-    inputs: Sequence[Node],
+    inputs: Sequence[Expr],
     shape: Iterable[int],
     attr: Any = None,
     fold: Callable[..., Any] | None = None,
-) -> Node:
+) -> Expr:
     """A node, or the equal one made before, or the constant that `fold` computes from constant inputs."""
     shape = tuple(shape)
     values = [x.value for x in inputs]
@@ -138,7 +138,7 @@ def make(
     owner = max(inputs, key=lambda x: (x.value is None, x.serial))
     key = (op, shape, attr, *(x.key for x in inputs))
     if key not in owner.users:
-        owner.users[key] = node = Node(op, inputs, shape, attr)
+        owner.users[key] = node = Expr(op, inputs, shape, attr)
         _infer_facts(node)
     return owner.users[key]
 
@@ -148,7 +148,7 @@ _NONNEGATIVE = {"relu", "abs", "exp", "logistic", "sqrt", "rsqrt", "softmax"}
 _COUNTS = {"step", "greater", "equal", "argmax"}
 
 
-def _infer_facts(node: Node) -> None:
+def _infer_facts(node: Expr) -> None:
     op, inputs = node.op, node.inputs
     lows = [x.low for x in inputs]
     if op in _MOVES or op in ("add", "sub", "mul", "maximum", "minimum", "sum", "pad", "abs"):
@@ -175,7 +175,7 @@ def _infer_facts(node: Node) -> None:
         node.finite = False
 
 
-def known_finite(x: Node, *sources: Node) -> Node:
+def known_finite(x: Expr, *sources: Expr) -> Expr:
     """Record that `x`, whatever its parts look like, is finite when its sources are."""
     x.finite |= x.value is None and all(source.finite for source in sources)
     if x.op in ("reshape", "broadcast"):
@@ -212,18 +212,18 @@ _BINARY: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 
 
-def is_time_step(x: Node) -> bool:
+def is_time_step(x: Expr) -> bool:
     """Whether `x` is one step's rows out of a matrix that holds every step's, as in an unrolled loop."""
     return x.op == "slice" and x.rank == 2 and x.attr[0] == 0 and x.shape[0] == ROWS
 
 
-def sliced_like(x: Node, whole: Node) -> Node:
+def sliced_like(x: Expr, whole: Expr) -> Expr:
     """The same slice as `x` is, of another array."""
     axis = x.attr[0]
     return make("slice", [whole], (*whole.shape[:axis], x.shape[axis], *whole.shape[axis + 1 :]), x.attr)
 
 
-def unary(op: str, x: Node) -> Node:
+def unary(op: str, x: Expr) -> Expr:
     if (op == "stop" and not x.learns) or (op in ("floor", "round") and x.whole):
         return x
     if op in ("abs", "relu") and x.low > 0:
@@ -265,7 +265,7 @@ def regrouped(part: Shape, whole: Shape, target: Shape) -> Shape | None:
     return tuple(result)
 
 
-def binary(op: str, left: Any, right: Any) -> Node:
+def binary(op: str, left: Any, right: Any) -> Expr:
     a, b = constant(left), constant(right)
     shape = common_shape(a.shape, b.shape)
     if "broadcast" in (a.op, b.op):
@@ -298,7 +298,7 @@ def binary(op: str, left: Any, right: Any) -> Node:
     return make(op, [a, b], shape, fold=_BINARY[op])
 
 
-def broadcast(x: Node, shape: Iterable[int]) -> Node:
+def broadcast(x: Expr, shape: Iterable[int]) -> Expr:
     shape = tuple(shape)
     x = x.inputs[0] if x.op == "broadcast" else x
     if x.size == math.prod(shape):
@@ -308,11 +308,11 @@ def broadcast(x: Node, shape: Iterable[int]) -> Node:
     return make("broadcast", [x], shape, fold=(lambda v: np.broadcast_to(v, shape)) if is_shape else None)
 
 
-def zeros(shape: Iterable[int]) -> Node:
+def zeros(shape: Iterable[int]) -> Expr:
     return broadcast(constant(0.0), shape)
 
 
-def reshape(x: Node, shape: Iterable[int]) -> Node:
+def reshape(x: Expr, shape: Iterable[int]) -> Expr:
     shape = tuple(map(int, shape))
     if -1 in shape:
         shape = tuple(x.size // -math.prod(shape) if n == -1 else n for n in shape)
@@ -332,8 +332,8 @@ def reshape(x: Node, shape: Iterable[int]) -> Node:
 
 
 def in_order(
-    outputs: Iterable[Node], follow: Callable[[Node], Iterable[Node]] = lambda x: x.inputs
-) -> list[Node]:
+    outputs: Iterable[Expr], follow: Callable[[Expr], Iterable[Expr]] = lambda x: x.inputs
+) -> list[Expr]:
     """The nodes that the outputs depend on, each after its inputs."""
     seen = set(outputs)
     waiting = list(seen)

@@ -19,13 +19,13 @@ from .arrays import (
     take,
     transpose,
 )
-from .expression import Node, binary, broadcast, in_order, known_finite, reshape, unary, uniform_value, zeros
+from .expression import Expr, binary, broadcast, in_order, known_finite, reshape, unary, uniform_value, zeros
 from .functions import equal, greater, negation, only_where, select, sign
 
 
-def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node]:
+def gradients(output: Expr, seed: Expr, sources: Sequence[Expr]) -> list[Expr]:
     """The gradient of sum(output * seed) in each source."""
-    arriving: dict[Node, list[Node]] = defaultdict(list, {output: [seed]})
+    arriving: dict[Expr, list[Expr]] = defaultdict(list, {output: [seed]})
     found, wanted = {}, set(sources)
     for node in reversed(
         in_order([output], lambda n: [] if n in wanted else [x for x in n.inputs if x.learns])
@@ -42,16 +42,16 @@ def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node]:
     return [found.get(source) or zeros(source.shape) for source in sources]
 
 
-def _unbroadcast(gradient: Node, x: Node) -> Node:
+def _unbroadcast(gradient: Expr, x: Expr) -> Expr:
     shape = (1,) * (gradient.rank - x.rank) + x.shape
     return reshape(reduce("sum", gradient, [axis for axis, n in enumerate(shape) if n == 1]), x.shape)
 
 
-def _total(parts: list[Node]) -> Node:
+def _total(parts: list[Expr]) -> Expr:
     """A sum that does once what a recurrence would do at every step."""
     if len(parts) == 1:
         return parts[0]
-    groups: dict[object, list[Node]] = defaultdict(list)
+    groups: dict[object, list[Expr]] = defaultdict(list)
     for part in parts:
         groups[_kind(part)].append(part)
     terms = []
@@ -73,7 +73,7 @@ def _total(parts: list[Node]) -> Node:
     return functools.reduce(operator.add, terms)
 
 
-def _kind(part: Node) -> object:
+def _kind(part: Expr) -> object:
     """Parts of the same kind can be summed before their last operation."""
     if part.op == "pad":
         return "pad", part.attr[0]
@@ -84,13 +84,13 @@ def _kind(part: Node) -> object:
     return None
 
 
-def _side_by_side(padded: list[Node]) -> list[Node]:
+def _side_by_side(padded: list[Expr]) -> list[Expr]:
     """The gradients of slices that do not overlap are joined, not padded and added."""
     axis, shape = padded[0].attr[0], padded[0].shape
-    spans: dict[tuple[int, int], list[Node]] = defaultdict(list)
+    spans: dict[tuple[int, int], list[Expr]] = defaultdict(list)
     for part in padded:
         spans[part.attr[1], part.attr[1] + part.inputs[0].shape[axis]].append(part.inputs[0])
-    lanes: list[tuple[int, int, list[Node]]] = []
+    lanes: list[tuple[int, int, list[Expr]]] = []
     for start, stop in sorted(spans):
         piece = _total(spans[start, stop])
         for index, (first, end, pieces) in enumerate(lanes):
@@ -102,62 +102,62 @@ def _side_by_side(padded: list[Node]) -> list[Node]:
     return [pad(concat(pieces, axis), axis, first, shape[axis] - end) for first, end, pieces in lanes]
 
 
-def _extremum(node: Node, g: Node, index: int) -> Node:
+def _extremum(node: Expr, g: Expr, index: int) -> Expr:
     """A tie goes to the first operand."""
     a, b = node.inputs
     second = greater(b, a) if node.op == "maximum" else greater(a, b)
     return only_where(second if index else negation(second), g)
 
 
-def _pooled(node: Node, g: Node, index: int) -> Node:
+def _pooled(node: Expr, g: Expr, index: int) -> Expr:
     """As `_extremum`, in fewer passes."""
     second = g * unary("step", unary("relu", unary("stop", node.inputs[1]) - unary("stop", node.inputs[0])))
     return second if index else g - second
 
 
-def _largest(node: Node, g: Node, _: int) -> Node:
+def _largest(node: Expr, g: Expr, _: int) -> Expr:
     """Ties share equally."""
     winners = equal(node.inputs[0], node)
     return winners * known_finite(g / reduce("sum", winners, node.attr), g)
 
 
-def _power(node: Node, g: Node, index: int) -> Node:
+def _power(node: Expr, g: Expr, index: int) -> Expr:
     x, y = node.inputs
     if index == 0:
         return g * y * binary("pow", x, y - 1)
     return g * node * unary("log", select(greater(x, 0), x, 1.0))
 
 
-def _divide(node: Node, g: Node, index: int) -> Node:
+def _divide(node: Expr, g: Expr, index: int) -> Expr:
     part = g / node.inputs[1] if index == 0 else -(g * node / node.inputs[1])
     return known_finite(part, g, node)
 
 
-def _joined(node: Node, g: Node, index: int) -> Node:
+def _joined(node: Expr, g: Expr, index: int) -> Expr:
     start = sum(x.shape[node.attr] for x in node.inputs[:index])
     return cut(g, node.attr, start, start + node.inputs[index].shape[node.attr])
 
 
-def _sliced(node: Node, g: Node, _: int) -> Node:
+def _sliced(node: Expr, g: Expr, _: int) -> Expr:
     axis, start = node.attr
     return pad(g, axis, start, node.inputs[0].shape[axis] - start - node.shape[axis])
 
 
-def _product(node: Node, g: Node, index: int) -> Node:
+def _product(node: Expr, g: Expr, index: int) -> Expr:
     a, b = node.inputs
     return matmul(flip_matrix(a), g) if index else matmul(g, flip_matrix(b))
 
 
-def _flat(node: Node, g: Node, _: int) -> None:
+def _flat(node: Expr, g: Expr, _: int) -> None:
     """A staircase passes no gradient."""
 
 
-def _softmax(node: Node, g: Node, _: int) -> Node:
+def _softmax(node: Expr, g: Expr, _: int) -> Expr:
     return (g - reduce("sum", g * node, [-1])) * node
 
 
 # Each rule gives what input `i` of node `n` receives from the gradient `g`, before broadcasting is undone.
-_RULES: dict[str, Callable[[Node, Node, int], Node | None]] = {
+_RULES: dict[str, Callable[[Expr, Expr, int], Expr | None]] = {
     "abs": lambda n, g, i: g * sign(n.inputs[0]),
     "add": lambda n, g, i: g,
     "broadcast": lambda n, g, i: g,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import ROWS, Floats, Graph, Input, grows
-from .expression import Node, Shape, in_order, regrouped
+from .expression import Expr, Shape, in_order, regrouped
 from .graph_builder import MAX_RANK, Constants, GraphBuilder, merged
 
 _SAME_NAME = {
@@ -32,11 +32,11 @@ _ACTIVATION_OPTION = {"ADD": 0, "SUB": 0, "FULLY_CONNECTED": 0, "CONV_2D": 3, "D
 _INT32 = 2
 
 
-def to_graph(inputs: Sequence[Node], outputs: Sequence[Node], constants: Constants) -> Graph:
+def to_graph(inputs: Sequence[Expr], outputs: Sequence[Expr], constants: Constants) -> Graph:
     return _Lowering(inputs, outputs, constants).graph()
 
 
-def _operands(node: Node) -> Sequence[Node]:
+def _operands(node: Expr) -> Sequence[Expr]:
     return node.inputs[:1] if node.op in _ALIASES else node.inputs
 
 
@@ -51,10 +51,10 @@ class _Lowering(GraphBuilder):
     read by nothing and is pruned.
     """
 
-    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], constants: Constants) -> None:
+    def __init__(self, inputs: Sequence[Expr], outputs: Sequence[Expr], constants: Constants) -> None:
         super().__init__([Input(x.shape or (1,), x.attr) for x in inputs], constants)
         self._outputs = outputs
-        self._tensors: dict[Node, int] = {}
+        self._tensors: dict[Expr, int] = {}
         self._nodes = in_order(outputs, _operands)
         self._uses = Counter([*outputs, *(x for node in self._nodes for x in _operands(node))])
         for tensor, x in enumerate(inputs):
@@ -73,10 +73,10 @@ class _Lowering(GraphBuilder):
             outputs.append(tensor)
         return self.pruned(outputs)
 
-    def _read(self, node: Node, shape: Shape | None = None) -> int:
+    def _read(self, node: Expr, shape: Shape | None = None) -> int:
         return self.reshape(self._tensors[node], node.shape if shape is None else shape)
 
-    def _indices(self, node: Node, shape: Shape) -> int:
+    def _indices(self, node: Expr, shape: Shape) -> int:
         if node.value is not None:
             return self.integers(node.value.ravel().tolist(), shape)
         tensor = self._tensors[node]
@@ -86,7 +86,7 @@ class _Lowering(GraphBuilder):
                 return self.reshape(source, shape)
         return self.step("CAST", [self._read(node, shape)], shape, dtype="int32")
 
-    def _lower(self, node: Node) -> int:
+    def _lower(self, node: Expr) -> int:
         op = node.op
         if node.value is not None:
             if node.value.dtype == object:
@@ -109,7 +109,7 @@ class _Lowering(GraphBuilder):
             return self._windowed(node)
         return getattr(self, f"_lower_{op}")(node)
 
-    def _fused(self, node: Node) -> int | None:
+    def _fused(self, node: Expr) -> int | None:
         """Fold a constant bias or a ReLU into the operator before it, when nothing else reads that."""
         if node.op not in ("add", "relu") or (tensor := self._tensors[node.inputs[0]]) >= 0:
             return None
@@ -133,7 +133,7 @@ class _Lowering(GraphBuilder):
         operands = (*operands[:2], self.floats(bias.reshape(channels)))
         return self.step(operator.builtin, operands, operator.shape, operator.options)
 
-    def _elementwise(self, node: Node) -> int:
+    def _elementwise(self, node: Expr) -> int:
         shape = node.shape
         shapes = [(1,) * (node.rank - x.rank) + x.shape for x in node.inputs]
         # Work in the shape that the largest operand already has, when the others can follow it.
@@ -156,7 +156,7 @@ class _Lowering(GraphBuilder):
         builtin = "MAXIMUM" if node.op == "pooled" else node.op.upper()
         return self.step(builtin, operands, shape, (0,) if node.op in _ARITHMETIC else ())
 
-    def _lower_step(self, node: Node) -> int:
+    def _lower_step(self, node: Expr) -> int:
         """1 where a nonnegative x is not 0: times 2**127, any normal float is at least 1, and is clamped."""
         x = self._tensors[node.inputs[0]]
         shape = self.about(x).shape
@@ -164,7 +164,7 @@ class _Lowering(GraphBuilder):
             x = self.reshape(x, shape := (node.size,))
         return self.step("MUL", [x, self.floats(2.0**127)], shape, (_CLAMP_TO_ONE,))
 
-    def _reduction(self, node: Node) -> int:
+    def _reduction(self, node: Expr) -> int:
         (x,) = node.inputs
         labels = [axis in node.attr for axis in range(x.rank)]
         shape, result = merged([x.shape, node.shape], labels)
@@ -172,7 +172,7 @@ class _Lowering(GraphBuilder):
         builtin = "SUM" if node.op == "sum" else "REDUCE_MAX"
         return self.step(builtin, [self._read(x, shape), self.integers(axes)], result, (1,))
 
-    def _along_axis(self, node: Node) -> int:
+    def _along_axis(self, node: Expr) -> int:
         axis = node.attr if node.op in ("concat", "reverse") else node.attr[0]
         shapes = [x.shape for x in (node, *node.inputs)]
         if node.rank > MAX_RANK:
@@ -191,7 +191,7 @@ class _Lowering(GraphBuilder):
         sizes = [-1 if n != axis and grows(size) else size for n, size in enumerate(shape)]
         return self.step("SLICE", [*operands, self.integers(start), self.integers(sizes)], shape)
 
-    def _lower_pad(self, node: Node) -> int:
+    def _lower_pad(self, node: Expr) -> int:
         """As rows padded at their ends, which XNNPACK does several times faster than an inner axis."""
         (x,), (axis, before) = node.inputs, node.attr
         outer, length, inner = _around(x.shape, axis)
@@ -199,10 +199,10 @@ class _Lowering(GraphBuilder):
         operands = [self._read(x, (outer, length * inner)), self.integers(widths, (2, 2))]
         return self.step("PAD", operands, (outer, node.shape[axis] * inner))
 
-    def _lower_transpose(self, node: Node) -> int:
+    def _lower_transpose(self, node: Expr) -> int:
         return self.transpose(self._read(node.inputs[0]), node.attr)
 
-    def _lower_broadcast(self, node: Node) -> int:
+    def _lower_broadcast(self, node: Expr) -> int:
         """By adding zeros along one axis after another: BROADCAST_TO is a hundred times slower."""
         (x,) = node.inputs
         source, target = x.shape, node.shape
@@ -222,25 +222,25 @@ class _Lowering(GraphBuilder):
                 tensor = self.step("ADD", [tensor, zeros], shape, (0,))
         return tensor
 
-    def _lower_rows(self, node: Node) -> int:
+    def _lower_rows(self, node: Expr) -> int:
         return self.step("CAST", [self.integers([ROWS], ())], ())
 
     def _range(self, count: int) -> int:
         return self.step("RANGE", [self.integers([n], ()) for n in (0, count, 1)], (count,), dtype="int32")
 
-    def _lower_iota(self, node: Node) -> int:
+    def _lower_iota(self, node: Expr) -> int:
         return self.step("CAST", [self._range(node.size)], node.shape)
 
-    def _lower_softmax(self, node: Node) -> int:
+    def _lower_softmax(self, node: Expr) -> int:
         shape = (node.size // node.shape[-1], node.shape[-1])
         return self.step("SOFTMAX", [self._read(node.inputs[0], shape)], shape, (1.0,))
 
-    def _lower_argmax(self, node: Node) -> int:
+    def _lower_argmax(self, node: Expr) -> int:
         x = self._read(node.inputs[0], (node.size, node.inputs[0].shape[-1]))
         found = self.step("ARG_MAX", [x, self.integers([1], ())], (node.size,), (_INT32,), "int32")
         return self.step("CAST", [found], (node.size,))
 
-    def _lower_take(self, node: Node) -> int:
+    def _lower_take(self, node: Expr) -> int:
         table, indices = node.inputs
         if table.shape[0] == 1:
             operands = [self._read(table, table.shape[1:]), self._indices(indices, (indices.size,))]
@@ -249,7 +249,7 @@ class _Lowering(GraphBuilder):
         operands = [self._read(table, table.shape[:rank]), self._indices(indices, indices.shape)]
         return self.step("GATHER", operands, node.shape[:rank], (1, 1))
 
-    def _lower_scatter(self, node: Node) -> int:
+    def _lower_scatter(self, node: Expr) -> int:
         values, indices = node.inputs
         groups, count, width = values.shape
         where, shape = self._indices(indices, (groups * count, 1)), node.shape[1:]
@@ -270,7 +270,7 @@ class _Lowering(GraphBuilder):
         updates = self._read(values, (groups * count, width))
         return self.step("SCATTER_ND", [where, updates, self.integers(shape)], shape)
 
-    def _matrices(self, x: Node, flipped: bool = False) -> int:
+    def _matrices(self, x: Expr, flipped: bool = False) -> int:
         """`x` as one matrix or a stack of them, transposed if asked, undoing a transpose where it can."""
         swap = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
         if flipped and x.op == "transpose" and x.attr == swap:
@@ -279,7 +279,7 @@ class _Lowering(GraphBuilder):
         tensor = self._read(x, shape)
         return self.transpose(tensor, (1, 0) if x.rank == 2 else (0, 2, 1)) if flipped else tensor
 
-    def _lower_matmul(self, node: Node) -> int:
+    def _lower_matmul(self, node: Expr) -> int:
         a, b = node.inputs
         shape = node.shape if node.rank == 2 else (math.prod(node.shape[:-2]), *node.shape[-2:])
         if node.rank == 2 and isinstance(self.about(self._tensors[b]), Floats):
@@ -294,7 +294,7 @@ class _Lowering(GraphBuilder):
         operands = [self._matrices(a), self._matrices(b, b_flipped)]
         return self.step("BATCH_MATMUL", operands, shape, (0, int(b_flipped)))
 
-    def _windowed(self, node: Node) -> int:
+    def _windowed(self, node: Expr) -> int:
         same, rows, columns = node.attr
         x = self._read(node.inputs[0])
         sliding = (int(not same), columns.stride, rows.stride)

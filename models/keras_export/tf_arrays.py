@@ -24,11 +24,11 @@ from .arrays import (
     take,
     transpose,
 )
-from .expression import Node, Unsupported, binary, broadcast, constant, reshape, unary, zeros
+from .expression import Expr, Unsupported, binary, broadcast, constant, reshape, unary, zeros
 from .tf_math import Rule, known, known_list, without_attributes
 
 
-def _sliced(x: Node, axis: int, span: slice) -> Node:
+def _sliced(x: Expr, axis: int, span: slice) -> Expr:
     if grows(x.shape[axis]) and span.step not in (1, -1):
         raise Unsupported("skips rows of the batch")
     entries = range(x.shape[axis])[span]
@@ -37,7 +37,7 @@ def _sliced(x: Node, axis: int, span: slice) -> Node:
     return every(x, axis, entries.start if entries else 0, len(entries), entries.step)
 
 
-def _strided_slice(op: Any, x: Node, *limits: Node) -> Node:
+def _strided_slice(op: Any, x: Expr, *limits: Expr) -> Expr:
     kinds = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     masks = {kind: op.get_attr(f"{kind}_mask") for kind in kinds}
     count, axis = limits[0].size, 0
@@ -57,29 +57,29 @@ def _strided_slice(op: Any, x: Node, *limits: Node) -> Node:
     return x
 
 
-def _slice(x: Node, begin: Node, size: Node) -> Node:
+def _slice(x: Expr, begin: Expr, size: Expr) -> Expr:
     for axis, (start, length) in enumerate(zip(known(begin), known(size), strict=True)):
         x = cut(x, axis, start, x.shape[axis] if length == -1 else start + length)
     return x
 
 
-def _split(x: Node, sizes: list[int], axis: int) -> list[Node]:
+def _split(x: Expr, sizes: list[int], axis: int) -> list[Expr]:
     sizes = [x.shape[axis] - sum(sizes) - 1 if n == -1 else n for n in sizes]
     return [cut(x, axis, *span) for span in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def _split_evenly(op: Any, axis: Node, x: Node) -> list[Node]:
+def _split_evenly(op: Any, axis: Expr, x: Expr) -> list[Expr]:
     parts = op.get_attr("num_split")
     return _split(x, [x.shape[known(axis)] // parts] * parts, known(axis))
 
 
-def _unstack(x: Node, axis: int = 0) -> list[Node]:
+def _unstack(x: Expr, axis: int = 0) -> list[Expr]:
     if grows(x.shape[axis]):
         raise Unsupported("loops over the rows of the batch")
     return [pick(x, axis, index) for index in range(x.shape[axis])]
 
 
-def padded(x: Node, widths: Node, fill: Node | None = None) -> Node:
+def padded(x: Expr, widths: Expr, fill: Expr | None = None) -> Expr:
     inside = broadcast(constant(1), x.shape)
     for axis, (before, after) in enumerate(known(widths)):
         x = pad(x, axis, before, after)
@@ -87,7 +87,7 @@ def padded(x: Node, widths: Node, fill: Node | None = None) -> Node:
     return x if fill is None or (fill.value is not None and not fill.value) else f.select(inside, x, fill)
 
 
-def _mirror_pad(op: Any, x: Node, widths: Node) -> Node:
+def _mirror_pad(op: Any, x: Expr, widths: Expr) -> Expr:
     edge = int(op.get_attr("mode") == b"REFLECT")
     for axis, (before, after) in enumerate(known(widths)):
         end = x.shape[axis] - edge
@@ -96,37 +96,37 @@ def _mirror_pad(op: Any, x: Node, widths: Node) -> Node:
     return x
 
 
-def _tile(x: Node, multiples: Node) -> Node:
+def _tile(x: Expr, multiples: Expr) -> Expr:
     counts = known(multiples)
     apart = reshape(x, [n for size in x.shape for n in (1, size)])
     pairs = list(zip(counts, x.shape, strict=True))
     return reshape(broadcast(apart, [n for pair in pairs for n in pair]), [a * b for a, b in pairs])
 
 
-def _squeeze(op: Any, x: Node) -> Node:
+def _squeeze(op: Any, x: Expr) -> Expr:
     axes = [axis % x.rank for axis in op.get_attr("squeeze_dims")]
     return reshape(x, [n for axis, n in enumerate(x.shape) if (axis not in axes if axes else n != 1)])
 
 
-def _expand(x: Node, axis: Node) -> Node:
+def _expand(x: Expr, axis: Expr) -> Expr:
     at = known_list(axis)[0] % (x.rank + 1)
     return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
 
 
-def _reverse(x: Node, axes: Node) -> Node:
+def _reverse(x: Expr, axes: Expr) -> Expr:
     for axis in known_list(axes):
         x = reverse(x, axis)
     return x
 
 
-def _range(op: Any, *limits: Node) -> Node:
+def _range(op: Any, *limits: Expr) -> Expr:
     start, stop, step = map(known, limits)
     if not grows(max(abs(start), abs(stop))):
         return constant(np.arange(start, stop, step, dtype=op.outputs[0].dtype.as_numpy_dtype))
     return iota(-((start - stop) // step)) * step + start
 
 
-def gather(x: Node, indices: Node, axis: int, batch_dims: int = 0) -> Node:
+def gather(x: Expr, indices: Expr, axis: int, batch_dims: int = 0) -> Expr:
     axis %= x.rank
     batch_dims += indices.rank if batch_dims < 0 else 0
     batch, between, after = x.shape[:batch_dims], x.shape[batch_dims:axis], x.shape[axis + 1 :]
@@ -140,7 +140,7 @@ def gather(x: Node, indices: Node, axis: int, batch_dims: int = 0) -> Node:
     return reshape(transpose(found, (0, 2, 1, 3)), (*batch, *between, *indices.shape[batch_dims:], *after))
 
 
-def _flat_indices(indices: Node, shape: tuple[int, ...]) -> Node:
+def _flat_indices(indices: Expr, shape: tuple[int, ...]) -> Expr:
     """Tuples of coordinates in `shape`, as a row of single numbers."""
     flat = constant(0)
     for axis, size in enumerate(shape):
@@ -148,32 +148,32 @@ def _flat_indices(indices: Node, shape: tuple[int, ...]) -> Node:
     return reshape(flat, (1, flat.size))
 
 
-def _gather_nd(x: Node, indices: Node) -> Node:
+def _gather_nd(x: Expr, indices: Expr) -> Expr:
     depth = indices.shape[-1]
     table = reshape(x, (1, math.prod(x.shape[:depth]), math.prod(x.shape[depth:])))
     return reshape(take(table, _flat_indices(indices, x.shape[:depth])), indices.shape[:-1] + x.shape[depth:])
 
 
-def _scatter_nd(indices: Node, values: Node, shape: tuple[int, ...]) -> Node:
+def _scatter_nd(indices: Expr, values: Expr, shape: tuple[int, ...]) -> Expr:
     depth = indices.shape[-1]
     flat = _flat_indices(indices, shape[:depth])
     values = reshape(values, (*flat.shape, math.prod(shape[depth:])))
     return reshape(scatter(values, flat, math.prod(shape[:depth])), shape)
 
 
-def _segment_sum(values: Node, segments: Node, count: Node) -> Node:
+def _segment_sum(values: Expr, segments: Expr, count: Expr) -> Expr:
     """Values with a negative segment are dropped."""
     rest, flat = values.shape[segments.rank :], reshape(segments, (1, segments.size))
     kept = reshape(values, (*flat.shape, math.prod(rest))) * reshape(f.greater(flat, -1), (*flat.shape, 1))
     return reshape(scatter(kept, binary("maximum", flat, 0), known(count)), (known(count), *rest))
 
 
-def _one_hot(op: Any, indices: Node, depth: Node, on: Node, off: Node) -> Node:
+def _one_hot(op: Any, indices: Expr, depth: Expr, on: Expr, off: Expr) -> Expr:
     hot = f.equal(reshape(indices, (*indices.shape, 1)), iota(known(depth)))
     return move_axis(f.select(hot, on, off), -1, op.get_attr("axis"))
 
 
-def _band(x: Node, below: Node, above: Node) -> Node:
+def _band(x: Expr, below: Expr, above: Expr) -> Expr:
     offset = reshape(iota(x.shape[-2]), (-1, 1)) - iota(x.shape[-1])
     for limit, distance in ((known(below), offset), (known(above), -offset)):
         if limit >= 0:
@@ -181,7 +181,7 @@ def _band(x: Node, below: Node, above: Node) -> Node:
     return x
 
 
-def _diagonal(x: Node, offset: Node, _: Node) -> Node:
+def _diagonal(x: Expr, offset: Expr, _: Expr) -> Expr:
     if known_list(offset) != [0]:
         raise Unsupported("takes a diagonal other than the main one")
     size = min(x.shape[-2:])
@@ -190,17 +190,17 @@ def _diagonal(x: Node, offset: Node, _: Node) -> Node:
     return reshape(reduce("sum", f.select(on_diagonal, square, 0), [-1]), square.shape[:-1])
 
 
-def _overwrite(x: Node, indices: Node, values: Node) -> Node:
+def _overwrite(x: Expr, indices: Expr, values: Expr) -> Expr:
     written = _scatter_nd(indices, broadcast(constant(1.0), values.shape), x.shape)
     return f.select(f.greater(written, 0), _scatter_nd(indices, values, x.shape), x)
 
 
-def _bucketize(op: Any, x: Node) -> Node:
+def _bucketize(op: Any, x: Expr) -> Expr:
     bounds = np.array(op.get_attr("boundaries"), np.float32)
     return reshape(len(bounds) - reduce("sum", f.greater(bounds, reshape(x, (*x.shape, 1))), [-1]), x.shape)
 
 
-def _roll(x: Node, shifts: Node, axes: Node) -> Node:
+def _roll(x: Expr, shifts: Expr, axes: Expr) -> Expr:
     for shift, axis in zip(known_list(shifts), known_list(axes), strict=True):
         x = concat(_split(x, [-shift % x.shape[axis], -1], axis)[::-1], axis)
     return x
@@ -210,24 +210,24 @@ def _roll(x: Node, shifts: Node, axes: Node) -> Node:
 class TensorList:
     """What a loop reads its steps from and writes them to. Loops are unrolled, so it never runs."""
 
-    items: tuple[Node | None, ...]
+    items: tuple[Expr | None, ...]
 
-    def with_item(self, index: int, item: Node) -> "TensorList":
+    def with_item(self, index: int, item: Expr) -> "TensorList":
         items = self.items + (None,) * (index + 1 - len(self.items))
         return TensorList((*items[:index], item, *items[index + 1 :]))
 
-    def stacked(self) -> Node:
+    def stacked(self) -> Expr:
         shape = next(item.shape for item in self.items if item is not None)
         return stack([item or zeros(shape) for item in self.items], 0)
 
 
-def _reserve(_: Node, count: Node) -> TensorList:
+def _reserve(_: Expr, count: Expr) -> TensorList:
     if grows(known(count)):
         raise Unsupported("loops over the rows of the batch")
     return TensorList((None,) * known(count))
 
 
-def _broadcast_shapes(a: Node, b: Node) -> Node:
+def _broadcast_shapes(a: Expr, b: Expr) -> Expr:
     pairs = itertools.zip_longest(known(a)[::-1], known(b)[::-1], fillvalue=1)
     return constant(np.array([max(pair) for pair in pairs][::-1], object))
 

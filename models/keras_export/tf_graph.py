@@ -11,7 +11,7 @@ from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
 from ..bundle import Noise
 from . import tf_arrays, tf_images, tf_math
-from .expression import Node, Unsupported, broadcast, constant, placeholder, zeros
+from .expression import Expr, Unsupported, broadcast, constant, placeholder, zeros
 from .functions import select, with_gradient
 from .tf_math import known, known_list
 
@@ -39,11 +39,11 @@ class Obstacle:
 class Translator:
     def __init__(self, steady: bool = False) -> None:
         self._steady = steady  # every random draw gives its mean
-        self.noise: list[tuple[Noise, Node]] = []  # an input for each random draw, in the order drawn
+        self.noise: list[tuple[Noise, Expr]] = []  # an input for each random draw, in the order drawn
         self._bodies: dict[str, Any] = {}
-        self._constants: dict[Any, Node] = {}
+        self._constants: dict[Any, Expr] = {}
 
-    def call(self, function: Any, arguments: Sequence[Node | Obstacle]) -> list[Any]:
+    def call(self, function: Any, arguments: Sequence[Expr | Obstacle]) -> list[Any]:
         """The flat outputs of a concrete function."""
         captured = [
             Obstacle(inner.name, "keeps state in a TensorFlow variable or table rather than a Keras weight")
@@ -84,9 +84,9 @@ class Translator:
             return self._loop(op, inputs, place)
         if kind in ("If", "StatelessIf"):
             return self._branch(op, inputs[0], inputs[1:], place)
-        if kind in RANDOM_OPERATIONS and isinstance(inputs[0], Node):
+        if kind in RANDOM_OPERATIONS and isinstance(inputs[0], Expr):
             return self._draw(op, inputs)
-        if kind == "LogicalAnd" and _finds_negative_zero(op) and isinstance(inputs[0], Node):
+        if kind == "LogicalAnd" and _finds_negative_zero(op) and isinstance(inputs[0], Expr):
             return broadcast(constant(0), inputs[0].shape)
         if obstacle := next((x for x in inputs if isinstance(x, Obstacle)), None):
             return obstacle
@@ -129,11 +129,11 @@ class Translator:
         branches = [self._run(self._body(op, name), inputs, place) for name in ("then_branch", "else_branch")]
         results = [x for branch in branches for x in branch]
         # A branch that is not taken could still put NaN into a gradient, so none may flow through it.
-        if len(self.noise) > drawn or not all(isinstance(x, Node) and not x.learns for x in results):
+        if len(self.noise) > drawn or not all(isinstance(x, Expr) and not x.learns for x in results):
             raise Unsupported("branches on the data; choose with keras.ops.where instead")
         return [select(condition, a, b) for a, b in zip(*branches, strict=True)]
 
-    def _draw(self, op: Any, inputs: list[Any]) -> Node | Obstacle:
+    def _draw(self, op: Any, inputs: list[Any]) -> Expr | Obstacle:
         seeds = [x for x in inputs[1:] if isinstance(x, Obstacle) and "fixed seed" in x.reason]
         if seeds:
             return seeds[0]
@@ -144,7 +144,7 @@ class Translator:
         self.noise.append((Noise(RANDOM_OPERATIONS[op.type], node.shape), node))
         return node
 
-    def _custom_gradient(self, op: Any, inputs: list[Node], values: Values, place: str) -> list[Any]:
+    def _custom_gradient(self, op: Any, inputs: list[Expr], values: Values, place: str) -> list[Any]:
         """The operation's inputs are a function's results, then its arguments. Its gradient is traced too."""
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.outputs]
         try:
@@ -160,7 +160,7 @@ class Translator:
         ]
         given = [index for index, part in enumerate(graph.structured_outputs) if part is not None]
 
-        def backward(result: int, gradient: Node) -> dict[int, Any]:
+        def backward(result: int, gradient: Expr) -> dict[int, Any]:
             incoming = [gradient if n == result else zeros(x.shape) for n, x in enumerate(inputs)]
             parts = dict(zip(given, self._run(graph, incoming + captured, place), strict=True))
             return {index: part for index, part in parts.items() if inputs[index].learns}
@@ -190,7 +190,7 @@ def _finds_negative_zero(op: Any) -> bool:
     )
 
 
-def _literal(value: Any) -> Node:
+def _literal(value: Any) -> Expr:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise Unsupported("works on text or other values that are not float32, integer or boolean")
@@ -199,10 +199,10 @@ def _literal(value: Any) -> Node:
     return constant(array)
 
 
-def _folded(op: Any, inputs: list[Any]) -> list[Node]:
+def _folded(op: Any, inputs: list[Any]) -> list[Expr]:
     """An operation without a rule is harmless when its inputs are constants: TensorFlow computes it now."""
     definition = op.op_def
-    fixed = all(isinstance(x, Node) and x.value is not None and x.value.dtype != object for x in inputs)
+    fixed = all(isinstance(x, Expr) and x.value is not None and x.value.dtype != object for x in inputs)
     if not fixed or definition.is_stateful or len(definition.input_arg) != len(inputs) or not inputs:
         raise Unsupported(f"uses the operation {op.type}, which has no equivalent among TFLite's builtins")
     inferred = {argument.type_attr for argument in definition.input_arg}

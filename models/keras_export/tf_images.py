@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from .arrays import cut, matmul, move_axis, transpose
 from .convolution import Window, average_pool, convolve, convolve_depthwise, max_pool, transposed
-from .expression import Node, Shape, Unsupported, constant, reshape
+from .expression import Expr, Shape, Unsupported, constant, reshape
 from .tf_arrays import gather, padded
 from .tf_math import Rule, known
 
@@ -31,24 +31,24 @@ def _windows(op: Any, shape: Shape, sizes: Sequence[int], dilated: bool) -> list
     return [Window.along(*axis, same=padding == b"SAME") for axis in axes]
 
 
-def _channels_last(op: Any, x: Node, apply: Callable[[Node], Node]) -> Node:
+def _channels_last(op: Any, x: Expr, apply: Callable[[Expr], Expr]) -> Expr:
     return move_axis(apply(move_axis(x, 1, -1)), -1, 1) if _channels_first(op) else apply(x)
 
 
-def _convolution(kind: Callable[[Node, Node, list[Window]], Node]) -> Rule:
-    def rule(op: Any, x: Node, kernel: Node) -> Node:
+def _convolution(kind: Callable[[Expr, Expr, list[Window]], Expr]) -> Rule:
+    def rule(op: Any, x: Expr, kernel: Expr) -> Expr:
         windows = _windows(op, x.shape, kernel.shape[:-2], dilated=True)
         return _channels_last(op, x, lambda x: kind(x, kernel, windows))
 
     return rule
 
 
-def _transposed_convolution(op: Any, shape: Node, kernel: Node, y: Node) -> Node:
+def _transposed_convolution(op: Any, shape: Expr, kernel: Expr, y: Expr) -> Expr:
     return transposed(lambda x: _convolution(convolve)(op, x, kernel), tuple(known(shape)), y)
 
 
-def _pooling(kind: Callable[[Node, list[Window]], Node]) -> Rule:
-    def rule(op: Any, x: Node) -> Node:
+def _pooling(kind: Callable[[Expr, list[Window]], Expr]) -> Rule:
+    def rule(op: Any, x: Expr) -> Expr:
         sizes = _spatial(op, op.get_attr("ksize"))
         if math.prod(sizes) != math.prod(op.get_attr("ksize")):
             raise Unsupported("pools across rows or channels")
@@ -57,7 +57,7 @@ def _pooling(kind: Callable[[Node, list[Window]], Node]) -> Rule:
     return rule
 
 
-def _space_to_batch(_: Any, x: Node, block: Node, widths: Node) -> Node:
+def _space_to_batch(_: Any, x: Expr, block: Expr, widths: Expr) -> Expr:
     """How TensorFlow dilates a convolution."""
     blocks, count = known(block), block.size
     x = padded(x, constant([[0, 0], *known(widths)]))
@@ -69,7 +69,7 @@ def _space_to_batch(_: Any, x: Node, block: Node, widths: Node) -> Node:
     return reshape(x, (-1, *space, *rest))
 
 
-def _batch_to_space(_: Any, x: Node, block: Node, crops: Node) -> Node:
+def _batch_to_space(_: Any, x: Expr, block: Expr, crops: Expr) -> Expr:
     blocks, count = known(block), block.size
     space, rest = x.shape[1 : count + 1], x.shape[count + 1 :]
     x = reshape(x, (*blocks, -1, *space, math.prod(rest)))
@@ -80,7 +80,7 @@ def _batch_to_space(_: Any, x: Node, block: Node, crops: Node) -> Node:
     return x
 
 
-def _resize(op: Any, x: Node, size: Node) -> Node:
+def _resize(op: Any, x: Expr, size: Expr) -> Expr:
     """Resizing is linear along each axis, so TensorFlow's result on an identity matrix describes it."""
     options = {name: op.get_attr(name) for name in ("align_corners", "half_pixel_centers")}
     for axis, length in enumerate(known(size), 1):
@@ -93,10 +93,10 @@ def _resize(op: Any, x: Node, size: Node) -> Node:
     return x
 
 
-def _depth_to_space(op: Any, x: Node) -> Node:
+def _depth_to_space(op: Any, x: Expr) -> Expr:
     block = op.get_attr("block_size")
 
-    def spread(x: Node) -> Node:
+    def spread(x: Expr) -> Expr:
         rows, height, width, _ = x.shape
         x = transpose(reshape(x, (rows, height, width, block, -1)), (0, 1, 3, 2, 4))
         return reshape(x, (rows, height * block, width * block, -1))

@@ -24,13 +24,13 @@ from .arrays import (
     take,
     transpose,
 )
-from .expression import Node, Unsupported, binary, broadcast, constant, counted, reshape, unary
+from .expression import Expr, Unsupported, binary, broadcast, constant, counted, reshape, unary
 
 # A rule takes the operation, for its attributes, and its inputs. It gives one output or a list.
 Rule = Callable[..., Any]
 
 
-def known(x: Node) -> Any:
+def known(x: Expr) -> Any:
     """The value of a shape, an axis or a count, as Python numbers."""
     if x.op == "broadcast" and x.inputs[0].value is not None and x.size < 2**20:
         return np.broadcast_to(x.inputs[0].value, x.shape).tolist()
@@ -39,11 +39,11 @@ def known(x: Node) -> Any:
     return x.value.tolist()
 
 
-def known_list(x: Node) -> list[int]:
+def known_list(x: Expr) -> list[int]:
     return known(reshape(x, (x.size,)))
 
 
-def _cast(op: Any, x: Node) -> Node:
+def _cast(op: Any, x: Expr) -> Expr:
     target = op.outputs[0].dtype
     if target.is_bool:
         return f.negation(f.equal(x, 0)) if not op.inputs[0].dtype.is_bool else x
@@ -59,7 +59,7 @@ def _cast(op: Any, x: Node) -> Node:
     return f.truncate(x) if op.inputs[0].dtype.is_floating else x
 
 
-def _floor_divide(_: Any, a: Node, b: Node) -> Node:
+def _floor_divide(_: Any, a: Expr, b: Expr) -> Expr:
     if a.value is not None and b.value is not None and b.value.all() and a.whole and b.whole:
         pairs = [(int(n), int(d)) for n, d in np.broadcast(a.value, b.value)]
         if any(n % d if grows(abs(d)) else per_row(n)[0] % d for n, d in pairs):
@@ -71,7 +71,7 @@ def _floor_divide(_: Any, a: Node, b: Node) -> Node:
     return quotient
 
 
-def _product(x: Node, axes: list[int]) -> Node:
+def _product(x: Expr, axes: list[int]) -> Expr:
     for axis in axes:
         if x.shape[axis] > 256:
             raise Unsupported("multiplies more than 256 values together")
@@ -81,13 +81,13 @@ def _product(x: Node, axes: list[int]) -> Node:
     return x
 
 
-def _mean(x: Node, axes: list[int]) -> Node:
+def _mean(x: Expr, axes: list[int]) -> Expr:
     count = counted(constant(math.prod(x.shape[axis] for axis in axes)))
     return reduce("sum", x, axes) * (1 / count)
 
 
-def _reduction(over: Callable[[Node, list[int]], Node]) -> Rule:
-    def rule(op: Any, x: Node, listed: Node) -> Node:
+def _reduction(over: Callable[[Expr, list[int]], Expr]) -> Rule:
+    def rule(op: Any, x: Expr, listed: Expr) -> Expr:
         axes = sorted({axis % x.rank for axis in known_list(listed)}) if x.rank else []
         result = over(x, axes)
         if op.get_attr("keep_dims"):
@@ -98,7 +98,7 @@ def _reduction(over: Callable[[Node, list[int]], Node]) -> Rule:
 
 
 def _matmul(*flags: str) -> Rule:
-    def rule(op: Any, *pair: Node) -> Node:
+    def rule(op: Any, *pair: Expr) -> Expr:
         return matmul(
             *(flip_matrix(x) if op.get_attr(flag) else x for x, flag in zip(pair, flags, strict=True))
         )
@@ -106,7 +106,7 @@ def _matmul(*flags: str) -> Rule:
     return rule
 
 
-def _einsum(op: Any, *operands: Node) -> Node:
+def _einsum(op: Any, *operands: Expr) -> Expr:
     equation = op.get_attr("equation").decode()
     terms = equation.replace("->", ",").split(",")
     spans = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=False)]
@@ -121,7 +121,7 @@ def _einsum(op: Any, *operands: Node) -> Node:
         for c in "".join(terms)
     }
 
-    def arranged(x: Node, term: str, *groups: list[str]) -> Node:
+    def arranged(x: Expr, term: str, *groups: list[str]) -> Expr:
         """With the letters that are in no group summed out, and each group as one axis."""
         order = [term.index(c) for group in groups for c in group]
         unused = [axis for axis in range(len(term)) if axis not in order]
@@ -142,7 +142,7 @@ def _einsum(op: Any, *operands: Node) -> Node:
     return transpose(reshape(product, [sizes[c] for c in letters]), [letters.index(c) for c in result])
 
 
-def _top_k(_: Any, x: Node, k: Node) -> list[Node]:
+def _top_k(_: Any, x: Expr, k: Expr) -> list[Expr]:
     """The best remaining entry, k times. Equals come in their own order."""
     if known(k) > 64:
         raise Unsupported("sorts more than 64 values")
@@ -155,7 +155,7 @@ def _top_k(_: Any, x: Node, k: Node) -> list[Node]:
     return [concat(values, -1), concat(indices, -1)]
 
 
-def _in_top_k(_: Any, scores: Node, labels: Node, k: Node) -> Node:
+def _in_top_k(_: Any, scores: Expr, labels: Expr, k: Expr) -> Expr:
     rows, classes = scores.shape
     valid = binary("minimum", unary("relu", labels), classes - 1)
     own = take(reshape(scores, (rows, classes, 1)), reshape(valid, (rows, 1)))
@@ -163,7 +163,7 @@ def _in_top_k(_: Any, scores: Node, labels: Node, k: Node) -> Node:
     return f.greater(k, reshape(better, (rows,))) * f.equal(valid, labels)
 
 
-def _crossentropy(_: Any, logits: Node, labels: Node) -> list[Node]:
+def _crossentropy(_: Any, logits: Expr, labels: Expr) -> list[Expr]:
     """As in TensorFlow, the slope is softmax - labels even where the labels do not sum to 1."""
     z = unary("stop", logits)
     loss = -reduce("sum", labels * f.log_softmax(z), [1])
@@ -172,37 +172,37 @@ def _crossentropy(_: Any, logits: Node, labels: Node) -> list[Node]:
     return [reshape(loss + through_logits, logits.shape[:1])]
 
 
-def _bias_add(op: Any, x: Node, bias: Node) -> Node:
+def _bias_add(op: Any, x: Expr, bias: Expr) -> Expr:
     channels_first = op.get_attr("data_format") == b"NCHW"
     return x + (reshape(bias, (-1, *[1] * (x.rank - 2))) if channels_first else bias)
 
 
-def _is_nan(x: Node) -> Node:
+def _is_nan(x: Expr) -> Expr:
     return broadcast(constant(0), x.shape) if x.finite else f.negation(binary("equal", x, x))
 
 
-def _is_finite(x: Node) -> Node:
+def _is_finite(x: Expr) -> Expr:
     return f.greater(math.inf, unary("abs", x))
 
 
-def _at_least(a: Node, b: Node) -> Node:
+def _at_least(a: Expr, b: Expr) -> Expr:
     return f.negation(f.greater(b, a)) if a.finite and b.finite else f.greater(a, b) + f.equal(a, b)
 
 
-def _select_rows(truth: Node, a: Node, b: Node) -> Node:
+def _select_rows(truth: Expr, a: Expr, b: Expr) -> Expr:
     return f.select(reshape(truth, truth.shape + (1,) * (a.rank - truth.rank)), a, b)
 
 
-def _expm1(x: Node) -> Node:
+def _expm1(x: Expr) -> Expr:
     half = unary("tanh", x * 0.5)  # exact near 0, where exp(x) - 1 is not
     return half * (unary("exp", x) + 1)
 
 
-def _square(x: Node) -> Node:
+def _square(x: Expr) -> Expr:
     return x * x
 
 
-_PLAIN: dict[str, Callable[..., Node]] = {
+_PLAIN: dict[str, Callable[..., Expr]] = {
     "Add": operator.add,
     "AddN": lambda *xs: functools.reduce(operator.add, xs),
     "AddV2": operator.add,

@@ -13,7 +13,7 @@ from ...foundation.user_code import user_errors
 from ..bundle import Bundle, Noise, TensorSpec
 from ..graph import ROWS, Graph
 from .arrays import concat, cut
-from .expression import Node, Unsupported, constant, in_order, placeholder, reshape
+from .expression import Expr, Unsupported, constant, in_order, placeholder, reshape
 from .gradients import gradients
 from .graph_builder import Constants
 from .interface import Interface
@@ -96,7 +96,7 @@ class Tracer:
             _, outputs, _ = self._translate(function, x, steady=True)
         return self._lower(x, outputs), random
 
-    def _data(self, targets: bool = True) -> list[Node]:
+    def _data(self, targets: bool = True) -> list[Expr]:
         signature, weight_shape = self._interface.signature, self._interface.sample_weight_shape
         nodes = [placeholder((ROWS, *x.shape), integer=x.dtype == "int32") for x in signature.inputs]
         if targets:
@@ -110,7 +110,7 @@ class Tracer:
         weight = data[targets] if len(data) > targets else None
         return self._interface.pack_x(data[:inputs]), self._interface.pack_y(data[inputs:targets]), weight
 
-    def _trace(self, step: Callable[[Any, list[Any]], list[Any]], data: Sequence[Node]) -> Any:
+    def _trace(self, step: Callable[[Any, list[Any]], list[Any]], data: Sequence[Expr]) -> Any:
         """A function of every variable, then the data. `step` gets the scope that holds the variables."""
 
         def stateless(values: list[Any], data: list[Any]) -> list[Any]:
@@ -128,8 +128,8 @@ class Tracer:
             ).get_concrete_function(variables, specs)
 
     def _translate(
-        self, function: Any, data: Sequence[Node], learning: bool = False, steady: bool = False
-    ) -> tuple[list[Node], list[Node], list[tuple[Noise, Node]]]:
+        self, function: Any, data: Sequence[Expr], learning: bool = False, steady: bool = False
+    ) -> tuple[list[Expr], list[Expr], list[tuple[Noise, Expr]]]:
         """The nodes for the held variables, the outputs and the noise."""
         trainable = {id(v) for v in self._model.trainable_variables}
         held = {id(v): placeholder(v.shape, learns=learning and id(v) in trainable) for v in self.held}
@@ -146,14 +146,14 @@ class Tracer:
                 raise refusal(self._model, output.place, output.reason)
         return list(held.values()), outputs, translator.noise
 
-    def _lower(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+    def _lower(self, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Graph:
         try:
             return to_graph(inputs, outputs, self.constants)
         except Unsupported as error:
             raise refusal(self._model, self._model.name, str(error)) from error
 
     def _add(
-        self, name: str, inputs: list[Node], outputs: list[Node], noise: list[tuple[Noise, Node]], *last: Node
+        self, name: str, inputs: list[Expr], outputs: list[Expr], noise: list[tuple[Noise, Expr]], *last: Expr
     ) -> None:
         self._graphs[name] = self._lower([*inputs, *(node for _, node in noise), *last], outputs)
         if noise:

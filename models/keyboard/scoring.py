@@ -15,7 +15,7 @@ _WINDOWS_AT_ONCE = 64
 
 
 @dataclass
-class Score:
+class KeyboardScore:
     """Over all words, so an unknown one is a miss. Punctuation is left out."""
 
     vocabulary: Vocabulary

@@ -21,7 +21,7 @@ _LEADING_SIGNS = "/#@\u00bf\u00a1"  # a word follows them directly, as it does a
 
 
 @dataclass(frozen=True)
-class Offer:
+class Suggestion:
     """To accept it, delete `erase` characters before the cursor and put `insert` there."""
 
     word: str
@@ -76,7 +76,7 @@ class Keyboard:
         chances = self.habits.blend(chances, self.habits.encode(split(context)[-2:]))
         return [self.habits.words[n] for n in self.prefixes.best(chances, self.vocabulary.key(begun), count)]
 
-    def offers(self, text: str, count: int = 3) -> list[Offer]:
+    def offers(self, text: str, count: int = 3) -> list[Suggestion]:
         """The suggestions, with the capitals and spaces that they need after `text`."""
         context, begun = split_last_word(text[-CONTEXT_CHARACTERS:])
         opens = not begun and all(token in STOPS for token in split(context)[-1:])
@@ -88,7 +88,7 @@ class Keyboard:
             elif opens or begun[:1].isupper():
                 # Title case, since Georgian has capitals but begins no sentence with one.
                 word = (upper("i", dotless_i) if word[0] == "i" else word[0].title()) + word[1:]
-            offers.append(Offer(word, len(begun), f"{gap}{word} "))
+            offers.append(Suggestion(word, len(begun), f"{gap}{word} "))
         return offers
 
     def chances(self, tokens: np.ndarray) -> np.ndarray:

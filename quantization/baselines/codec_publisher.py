@@ -4,20 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..codecs import AnyUplink
-from ..grid import Space
+from ..codecs import AnyUpdateCodec
+from ..grid import ModelBasis
 from ..layout import Layout
-from ..model_publisher import Downlink, Memory, Progress
+from ..model_publisher import Memory, ModelPublisher, ServerStep
 from ..origin import encode_origin
-from ..published_model import Model, Trail, with_updates
-from ..update_codec import Trained
+from ..published_model import Model, UpdateLog, with_updates
+from ..update_codec import RawUpdate
 
 
 @dataclass(frozen=True)
-class CodedDownlink(Downlink):
+class CodecPublisher(ModelPublisher):
     """Codes the whole model each round or, with a codec that carries its error, what devices still lack."""
 
-    codec: AnyUplink
+    codec: AnyUpdateCodec
 
     def origin(
         self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
@@ -25,23 +25,23 @@ class CodedDownlink(Downlink):
         encode = encode_origin if self.codec.carries_error else super().origin
         return encode(weights, layout, fresh, seed)
 
-    def first(self, weights: np.ndarray, space: Space) -> tuple[Memory, Model]:
+    def first(self, weights: np.ndarray, basis: ModelBasis) -> tuple[Memory, Model]:
         if self.codec.carries_error:
-            start = np.append(space.origin, weights[space.layout.size :])
-            return {}, Model(start, trail=Trail(self.codec, (), cumulative=True))
-        return {}, self._towards(weights, None, space, 0)
+            start = np.append(basis.origin, weights[basis.layout.size :])
+            return {}, Model(start, trail=UpdateLog(self.codec, (), cumulative=True))
+        return {}, self._towards(weights, None, basis, 0)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: Progress, space: Space
+        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
         start = previous if self.codec.carries_error else None
-        return {}, self._towards(progress.weights, start, space, progress.pace.round)
+        return {}, self._towards(progress.weights, start, basis, progress.pace.round)
 
-    def _towards(self, weights: np.ndarray, start: Model | None, space: Space, seed: int) -> Model:
-        layout = space.layout
+    def _towards(self, weights: np.ndarray, start: Model | None, basis: ModelBasis, seed: int) -> Model:
+        layout = basis.layout
         missing = (weights - start.weights if start else weights)[: layout.size]
-        coded = self.codec.encode(Trained(missing), layout, np.random.default_rng(seed))
-        trail = Trail(
+        coded = self.codec.encode(RawUpdate(missing), layout, np.random.default_rng(seed))
+        trail = UpdateLog(
             self.codec, (*(start.trail.updates if start and start.trail else ()), coded), start is not None
         )
         return Model(with_updates(start, self.codec, [coded], weights[layout.size :], layout), trail=trail)

@@ -12,16 +12,16 @@ from msgspec import Meta
 from ...foundation import Refusal, unpack
 from .. import bit_packing, rounding
 from ..layout import Delta, Layout
-from ..update_codec import Trained, Uplink
+from ..update_codec import RawUpdate, UpdateCodec
 
 _CODED = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes])
 _ONE = np.uint64(1)
 
 
-class EliasGamma(Uplink, frozen=True, tag=8):
+class EliasGamma(UpdateCodec, frozen=True, tag=8):
     step: Annotated[float, Meta(ge=1e-20, le=1e20)]
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         integers = rounding.stochastic(trained.update / np.float32(self.step), rng)
         distances = np.diff(integers.positions, prepend=-1)
         numbers = np.append(distances, np.abs(integers.values)).astype(np.uint64)

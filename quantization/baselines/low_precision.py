@@ -3,11 +3,11 @@
 import numpy as np
 
 from ..layout import Delta, Layout
-from ..update_codec import Trained, Uplink, floats
+from ..update_codec import RawUpdate, UpdateCodec, floats
 
 
-class Float16(Uplink, frozen=True, tag=3):
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+class Float16(UpdateCodec, frozen=True, tag=3):
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         with np.errstate(over="ignore"):  # the coordinator refuses what overflows
             return trained.update.astype("<f2").tobytes()
 
@@ -15,13 +15,13 @@ class Float16(Uplink, frozen=True, tag=3):
         return Delta.dense(floats(coded, "<f2", layout.size).astype(np.float32))
 
 
-class EightBit(Uplink, frozen=True, tag=4):
+class EightBit(UpdateCodec, frozen=True, tag=4):
     """TensorFlow Federated's: 256 even levels over each tensor's range, rounded at random.
 
     TFF leaves tensors of up to 20,000 entries as they are. Here all are quantized, which is cheaper.
     """
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         low = np.minimum.reduceat(trained.update, layout.starts)
         step = np.maximum((np.maximum.reduceat(trained.update, layout.starts) - low) / 255, 1e-30)
         exact = (trained.update - layout.spread(low)) / layout.spread(step)

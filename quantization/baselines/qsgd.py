@@ -7,14 +7,14 @@ from msgspec import Meta
 
 from .. import entropy_coding, rounding
 from ..layout import Delta, Layout
-from ..update_codec import Trained, Uplink, floats
+from ..update_codec import RawUpdate, UpdateCodec, floats
 
 
-class Qsgd(Uplink, frozen=True, tag=5):
+class Qsgd(UpdateCodec, frozen=True, tag=5):
     levels: Annotated[int, Meta(ge=1, le=2**20)]  # between zero and the bucket's length
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
-        lengths = layout.spreads(trained.update) * np.sqrt(layout.sizes)
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        lengths = layout.rms(trained.update) * np.sqrt(layout.sizes)
         steps = np.maximum(lengths / self.levels, 1e-30).astype("<f4")
         return steps.tobytes() + entropy_coding.encode(
             rounding.stochastic(trained.update / layout.spread(steps), rng)

@@ -9,12 +9,12 @@ from msgspec import Meta
 from ...foundation import unpack
 from .. import entropy_coding
 from ..layout import Delta, Layout
-from ..update_codec import Trained, Uplink, floats
+from ..update_codec import RawUpdate, UpdateCodec, floats
 
 _CODED = msgspec.msgpack.Decoder(tuple[bytes, bytes])
 
 
-class _Largest(Uplink, frozen=True):
+class _Largest(UpdateCodec, frozen=True):
     one_in: Annotated[int, Meta(ge=1)]
     carries_error: ClassVar[bool] = True
 
@@ -32,7 +32,7 @@ class _Largest(Uplink, frozen=True):
 class TopK(_Largest, frozen=True, tag=6):
     """Stich et al. 2018, with each magnitude in 8 bits on a logarithmic scale instead of 32."""
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         signs, magnitudes = self._largest(trained.update)
         largest = magnitudes.max(initial=1e-30)
         below = np.minimum(np.rint(16 * np.log2(largest / magnitudes)), 255).astype(np.uint8)
@@ -50,7 +50,7 @@ class TopK(_Largest, frozen=True, tag=6):
 class SparseTernary(_Largest, frozen=True, tag=7):
     """Sattler et al. 2019: every kept entry gets the mean magnitude."""
 
-    def encode(self, trained: Trained, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         signs, magnitudes = self._largest(trained.update)
         return np.array(magnitudes.sum() / max(len(magnitudes), 1), "<f4").tobytes() + signs
 

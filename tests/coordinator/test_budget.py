@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from fedling.experiment import RunFolder, load_task
-from fedling.federated import Keep, Order
+from fedling.federated import Order, StoreModel
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.devices.profiles import PROFILES, Profile
 from fedling.foundation import FedlingError
@@ -27,7 +27,7 @@ class Meter:
             name, frame = packet.topic.rpartition("/")[2], frames.parse(packet.payload)
             message = getattr(frame, "message", frame)
             if isinstance(message, Invite):
-                delivery = isinstance(Order.from_bytes(message.order).work, Keep)
+                delivery = isinstance(Order.from_bytes(message.order).work, StoreModel)
                 self.rounds[name] = (message.round, delivery and message.exchange)
             upkeep = isinstance(message, Welcome | frames.Gone) or message == Nudge(0)
             if not upkeep and not (isinstance(message, Status) and not message.asked):

@@ -217,7 +217,7 @@ def test_without_a_test_file_the_one_evaluation_is_noised_and_paid_for(task):
 
 def test_with_epsilon_the_scale_of_features_comes_from_the_test_file(task):
     fleet = Fleet(task, privacy={"epsilon": 8}, data={"standardize": True}, training={"rounds": 1}).run()
-    means, _ = fleet.training.assets.reading.scaling.inputs[0]
+    means, _ = fleet.training.assets.preprocessing.scaling.inputs[0]
     assert means == pytest.approx(np.load(task.parent / "test.npz")["x"].mean(axis=0).tolist(), abs=1e-6)
 
 

@@ -283,7 +283,7 @@ def test_scaling_and_evaluation_come_from_sums_over_devices(task):
     fleet = Fleet(task, data={"test": None, "standardize": True}, training={"rounds": 20}).run()
     x, y = (np.concatenate([np.load(file)[key] for file in files]) for key in "xy")
     assets = fleet.training.assets
-    ((mean, deviation),) = assets.reading.scaling.arrays()
+    ((mean, deviation),) = assets.preprocessing.scaling.arrays()
     np.testing.assert_allclose([mean, deviation], [x.mean(0), x.std(0)], rtol=1e-4)
     (scores,) = assets.trainer.predict(fleet.weights, ((x - mean) / deviation,))
     assert fleet.accuracy == pytest.approx((scores.argmax(1) == y).mean()) and fleet.accuracy > 0.85

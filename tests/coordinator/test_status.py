@@ -1,10 +1,10 @@
 import msgspec
 import pytest
 
-from fedling.coordinator.status import Watch
+from fedling.coordinator.status import StatusCollector
 from fedling.edge_client.hardware import describe_hardware
 from fedling.experiment import load_task
-from fedling.experiment.live import Progress, read_devices
+from fedling.experiment.live import RoundProgress, read_devices
 from fedling.experiment.monitoring import RunView
 from fedling.firmware_sim import simulate
 from fedling.protocol import Traffic
@@ -14,7 +14,7 @@ from support.fleets import Fleet, write_task
 
 def watched(task, route=None):
     fleet = Fleet(task, route)
-    watch: Watch = fleet.coordinator._watch
+    watch: StatusCollector = fleet.coordinator._watch
     watch.begin(fleet.training, [])
     return fleet, watch
 
@@ -85,4 +85,4 @@ def test_the_size_of_a_secret_sample_is_not_shown_live(task):
     fleet, watch = watched(load_task(task, privacy={"epsilon": 4.0}))
     fleet.network.run(lambda: watch.live().progress.doing == "training", 1000)
     live = watch.live()
-    assert (live.progress, live.bytes, watch.devices()) == (Progress(1, "training"), None, [])
+    assert (live.progress, live.bytes, watch.devices()) == (RoundProgress(1, "training"), None, [])

@@ -30,7 +30,9 @@ def test_the_application_predicts_as_the_finished_file_does_and_follows_a_new_ta
         changes = {"model": {"size": size}, "data": {"standardize": True}}
         fleet = with_device(task, tmp_path, **changes).run()  # it has no data, and gets the model even so
         assets = fleet.training.assets
-        tflite = TfliteModel(standalone_tflite(assets.bundle, fleet.weights, assets.reading.scaling.arrays()))
+        tflite = TfliteModel(
+            standalone_tflite(assets.bundle, fleet.weights, assets.preprocessing.scaling.arrays())
+        )
         np.testing.assert_allclose(
             model.predict(ROWS["x"].tolist())[0], tflite.predict(ROWS["x"])[0], atol=1e-5
         )

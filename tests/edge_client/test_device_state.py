@@ -3,7 +3,7 @@ import os
 import numpy as np
 
 from fedling.edge_client import LocalWork
-from fedling.edge_client.error_feedback import CarriedError
+from fedling.edge_client.error_feedback import ErrorFeedback
 from fedling.edge_client.state_folder import StateFolder
 from fedling.federated import LocalResult, LocalSgd, Order, Upload
 from fedling.protocol import Keys
@@ -16,7 +16,7 @@ def test_the_remainder_follows_what_the_coordinator_accepted():
     one, two = np.ones(1), np.full(1, 2.0)
 
     def settled(run, accepted_round):
-        carried = CarriedError()
+        carried = ErrorFeedback()
         carried.propose(b"run", 1, one)
         carried.settle(b"run", 1)
         carried.propose(b"run", 2, two)

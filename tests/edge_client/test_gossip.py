@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedling.edge_client.gossip import Plan, run_peer
+from fedling.edge_client.gossip import GossipPlan, run_peer
 from fedling.edge_client.gossip.graph import neighbours_at
-from fedling.edge_client.gossip.replica_store import Books, commit, first_checkpoint
+from fedling.edge_client.gossip.replica_store import ReplicaStore, commit, first_checkpoint
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.firmware_sim.gossip import Mesh
+from fedling.firmware_sim.gossip import GossipSimulation
 from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.foundation import FedlingError, Refusal
 from fedling.ledger.entries import Fork
@@ -159,9 +159,9 @@ def test_a_peer_that_signs_two_histories_is_exposed_to_all_and_left_out(task, tm
     assert not any(
         one.name == "d3" for _, step in peers.steps if step.entry.round == 12 for one in step.entry.credits
     )
-    Books(RunFolder(tmp_path), peers.identities["d0"].keys, peers.plan.run).writer(peers.peers["d0"].replica)(
-        None
-    )
+    ReplicaStore(RunFolder(tmp_path), peers.identities["d0"].keys, peers.plan.run).writer(
+        peers.peers["d0"].replica
+    )(None)
     report = verify_ledger(tmp_path)
     assert (report.valid, report.problems, report.exposed) == (False, [], ["d3"])
     assert {credit.name for credit in report.credits} == peers.peers.keys()
@@ -218,7 +218,7 @@ def test_a_peer_whose_own_chain_is_cut_stops_before_it_signs(task, tmp_path, kep
         enrol=lambda who: msgspec.structs.replace(who, keys=keys) if who.name == "d0" else who,
     ).run(3)
     folder, replica, plan = RunFolder(tmp_path), peers.peers["d0"].replica, peers.plan
-    Books(folder, keys, plan.run).writer(replica)(None)
+    ReplicaStore(folder, keys, plan.run).writer(replica)(None)
     checkpoint = first_checkpoint(plan, plan.fingerprint)
     commit(folder, plan, msgspec.structs.replace(checkpoint, round=2, head=replica.own.at(3).head))
     file = tmp_path / "ledger.jsonl"
@@ -229,7 +229,7 @@ def test_a_peer_whose_own_chain_is_cut_stops_before_it_signs(task, tmp_path, kep
 
 def test_a_peer_with_more_rounds_than_the_others_ends_when_they_have(task):
     peers = Peers(task, absent=[f"d{number}" for number in range(2, 8)], training={"rounds": 3})
-    peers.plan = Plan(prepare(load_task(task, training={"rounds": 9})), 8)
+    peers.plan = GossipPlan(prepare(load_task(task, training={"rounds": 9})), 8)
     last = peers.start("d2")
     peers.run()
     assert last.start.round == 4
@@ -268,19 +268,19 @@ def test_only_enrolled_peers_that_are_not_revoked_take_part(task):
     assert used == {"d2", "d3", "d4"}
 
 
-def mesh(task, out, on_round=None, **changes):
+def gossip(task, out, on_round=None, **changes):
     task = load_task(task, **changes)
-    sources, plan = device_sources(task.data, 0), Plan(prepare(task), 8)
-    mesh = Mesh(plan, sources, RunFolder(out), {}, on_round)
-    mesh.run_in_memory(VirtualNetwork())
-    mesh.close()
+    sources, plan = device_sources(task.data, 0), GossipPlan(prepare(task), 8)
+    gossip = GossipSimulation(plan, sources, RunFolder(out), {}, on_round)
+    gossip.run_in_memory(VirtualNetwork())
+    gossip.close()
     return RunFolder(out).history()
 
 
 def test_a_simulation_resumes_and_its_ledger_goes_on(task, tmp_path):
     losses = {"lost_peers": 0.25, "late_peers": 0.125, "brokers": 2, "lost_brokers": 1}
-    assert len(mesh(task, tmp_path, lambda record: record.round == 7, gossip=losses)) == 7
-    history = mesh(task, tmp_path, gossip=losses)
+    assert len(gossip(task, tmp_path, lambda record: record.round == 7, gossip=losses)) == 7
+    history = gossip(task, tmp_path, gossip=losses)
     assert [record.round for record in history] == list(range(1, 13))
     assert (history[0].updates, history[-1].updates) == (7, 6)
     assert history[-1].measurements["peers_worst_accuracy"] > 0.75
@@ -289,11 +289,11 @@ def test_a_simulation_resumes_and_its_ledger_goes_on(task, tmp_path):
 
 def test_a_robust_rule_holds_where_the_mean_does_not(task, tmp_path):
     attack = {"simulation": {"attack": "noise", "attackers": 0.125, "attack_strength": 100}}
-    history = mesh(task, tmp_path, aggregation={"rule": "multi_krum"}, **attack)
+    history = gossip(task, tmp_path, aggregation={"rule": "multi_krum"}, **attack)
     assert history[-1].measurements["peers_mean_accuracy"] > 0.75
     (tmp_path / "mean").mkdir()
     with pytest.raises(FedlingError, match="non-finite"):
-        mesh(task, tmp_path / "mean", aggregation={"rule": "mean"}, **attack)
+        gossip(task, tmp_path / "mean", aggregation={"rule": "mean"}, **attack)
 
 
 @pytest.mark.parametrize(

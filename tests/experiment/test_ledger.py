@@ -9,15 +9,15 @@ from click.testing import CliRunner
 
 from fedling.cli.ledger import ledger
 from fedling.coordinator import Training
-from fedling.coordinator.ledger_writer import Bookkeeper
+from fedling.coordinator.ledger_writer import LedgerWriter
 from fedling.coordinator.workers.worker import Worker
 from fedling.edge_client import LocalWork
-from fedling.edge_client.gossip.replica_store import Books
+from fedling.edge_client.gossip.replica_store import ReplicaStore
 from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.firmware_sim.executor import Crew
-from fedling.firmware_sim.simulation import IN_MEMORY, direct_fleet
+from fedling.firmware_sim.executor import Executor
+from fedling.firmware_sim.simulation import IN_MEMORY, direct_transport
 from fedling.foundation import FedlingError, StoredFormat
 from fedling.ledger.file import KEPT_HEADS, ChainFile, keep_head, read_heads
 from fedling.models.data import device_sources
@@ -100,7 +100,7 @@ def test_the_same_holds_for_a_peers_replica(task, tmp_path):
     peers = Peers(task, topology={"kind": "gossip"}, training={"rounds": 2}).run()
     for name in ("d0", "d1"):
         (tmp_path / name).mkdir()
-        books = Books(RunFolder(tmp_path / name), peers.identities[name].keys, peers.plan.run)
+        books = ReplicaStore(RunFolder(tmp_path / name), peers.identities[name].keys, peers.plan.run)
         books.writer(peers.peers[name].replica)(None)
     report = verify_ledger(tmp_path / "d0", [tmp_path / "d1"])
     assert (report.valid, report.chains, report.entries) == (True, 4, 12)
@@ -157,7 +157,7 @@ def test_every_kind_of_run_records_the_updates_that_it_counted(task, tmp_path, h
     }.get(how, {})
     if how == "no wire":
         training = Training(prepare(task), task.process(), RunFolder(tmp_path), {})
-        direct_fleet(training, device_sources(task.data, 0), Crew()).run()
+        direct_transport(training, device_sources(task.data, 0), Executor()).run()
     else:
         fleet, keys = Fleet(task, folder=RunFolder(tmp_path), **changes), Keys.generate()
         if how == "workers":
@@ -212,12 +212,12 @@ def test_a_run_does_not_go_on_from_a_ledger_that_is_damaged_anywhere(run):
     for content in damaged(lines_of(run / "ledger.jsonl"), 97):
         (run / "ledger.jsonl").write_bytes(content)
         with pytest.raises(FedlingError, match="damaged or cut short"):
-            Bookkeeper(RunFolder(run), head)
+            LedgerWriter(RunFolder(run), head)
 
 
 def enter(run, rounds, keys, fleet=None):
     keeper, card = (
-        Bookkeeper.without_rollback(RunFolder(run), 0),
+        LedgerWriter.without_rollback(RunFolder(run), 0),
         issue_card(fleet or keys, "@coordinator", keys),
     )
     keeper.sign_as(Identity("@coordinator", keys, IN_MEMORY, fleet and fleet.verifying_key, card), {})
@@ -265,8 +265,8 @@ def test_a_hosts_ledger_is_at_most_one_round_behind_its_checkpoint(tmp_path):
     enter(tmp_path, [1, 2], Keys.generate())
     checkpoint = StoredFormat("party checkpoint", 1, dict)
     checkpoint.write(tmp_path / "checkpoint", {"rounds": [{"round": 3}]})
-    assert verify_ledger(tmp_path).valid and Bookkeeper.without_rollback(RunFolder(tmp_path), 3).head
+    assert verify_ledger(tmp_path).valid and LedgerWriter.without_rollback(RunFolder(tmp_path), 3).head
     checkpoint.write(tmp_path / "checkpoint", {"rounds": [{"round": 4}]})
     assert "tail was cut" in verify_ledger(tmp_path).problems[0]
     with pytest.raises(FedlingError, match="cut short"):
-        Bookkeeper.without_rollback(RunFolder(tmp_path), 4)
+        LedgerWriter.without_rollback(RunFolder(tmp_path), 4)

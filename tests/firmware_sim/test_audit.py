@@ -13,12 +13,12 @@ from fedling.cli.audit import audit as audit_command
 from fedling.experiment import load_task
 from fedling.firmware_sim.audit import audit
 from fedling.firmware_sim.audit.defences import CONTROL, DEFENCES, auditable, defences_for
-from fedling.firmware_sim.audit.findings import Finding, Score
+from fedling.firmware_sim.audit.findings import Finding, LeakScore
 from fedling.firmware_sim.audit.membership import separation
 from fedling.firmware_sim.audit.poisoning import poisoning_table
 from fedling.firmware_sim.audit.report import notes
-from fedling.firmware_sim.audit.search import Space, image_shape
-from fedling.firmware_sim.audit.subject import ATTACKERS, KEPT, OUTSIDE, Subject
+from fedling.firmware_sim.audit.search import SearchSpace, image_shape
+from fedling.firmware_sim.audit.subject import ATTACKERS, KEPT, OUTSIDE, AuditedTask
 from fedling.firmware_sim.audit.watching import watch
 from fedling.firmware_sim.demo_tasks import write_demo_task
 from fedling.foundation import FedlingError
@@ -56,7 +56,7 @@ def images(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def subject(images):
-    return Subject(auditable(load_task(images))[0])
+    return AuditedTask(auditable(load_task(images))[0])
 
 
 def scores(found, trial):
@@ -176,7 +176,7 @@ def test_the_report_claims_no_more_rows_and_no_other_epsilon_than_were_tried(tas
 )
 def test_a_trial_that_cannot_tell_defences_apart_says_so(report, values, doubt):
     found = Finding(
-        trial="", title="A trial", scores={name: Score(v, 0.5, 0.1) for name, v in values.items()}
+        trial="", title="A trial", scores={name: LeakScore(v, 0.5, 0.1) for name, v in values.items()}
     )
     said = [line for line in notes(msgspec.structs.replace(report[0], findings=[found])) if "A trial" in line]
     assert [doubt in line for line in said] == ([True] if doubt else [])
@@ -249,8 +249,8 @@ def test_separation_is_the_share_of_pairs_in_order_and_its_margin_holds_chance()
 
 def test_a_window_is_matched_wherever_in_time_it_was_rebuilt():
     windows = np.random.default_rng(0).standard_normal((2000, 20, 3))
-    space = Space.around(windows, Schema(), 0)
-    alike, fitted = space.matches(windows[:2], np.roll(windows[1:9], 7, axis=1))
+    basis = SearchSpace.around(windows, Schema(), 0)
+    alike, fitted = basis.matches(windows[:2], np.roll(windows[1:9], 7, axis=1))
     assert alike[0] < 0.6 and alike[1] > 0.99
     np.testing.assert_array_equal(fitted[1], windows[1])
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from fedling.firmware_sim.benchmarks import METHODS, compare, write_results
-from fedling.firmware_sim.benchmarks.sweep import Goal, climb, until_target
+from fedling.firmware_sim.benchmarks.sweep import TargetMetric, climb, until_target
 from fedling.firmware_sim.benchmarks.trial import Point
 from fedling.firmware_sim.devices.links import Link
 from fedling.foundation import FedlingError
@@ -25,15 +25,17 @@ class Scripted:
 
 def test_a_method_is_charged_until_the_mean_of_seeds_and_five_evaluations_is_there():
     seeds = [Scripted([1.0, 0, 0, 0.6, 0.6, 0.6, 0.6, 0.6, 0.6]), Scripted([1.0, 0, 0, 1, 1, 1, 1, 1, 1])]
-    reached, curve = until_target(seeds, "test", Goal("accuracy"), 0.75)
+    reached, curve = until_target(seeds, "test", TargetMetric("accuracy"), 0.75)
     assert (reached, curve[-1].round, curve[-1].bytes) == (True, 8, 880)
     assert (curve[-1].score, curve[-1].spread) == pytest.approx((0.8, 0.2))
-    assert not until_target(seeds, "test", Goal("accuracy"), 0.81)[0]
-    assert until_target(seeds, "test", Goal("rmse"), 0.5)[1][-1].round == 6
+    assert not until_target(seeds, "test", TargetMetric("accuracy"), 0.81)[0]
+    assert until_target(seeds, "test", TargetMetric("rmse"), 0.5)[1][-1].round == 6
 
 
 def test_targets():
-    assert [Goal(m).target(0.5) for m in ("accuracy", "top3", "rmse")] == pytest.approx([0.49, 0.495, 0.51])
+    assert [TargetMetric(m).target(0.5) for m in ("accuracy", "top3", "rmse")] == pytest.approx(
+        [0.49, 0.495, 0.51]
+    )
 
 
 @pytest.mark.parametrize("best", [1, 9, 27, 243])

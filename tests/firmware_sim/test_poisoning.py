@@ -13,8 +13,8 @@ from fedling.firmware_sim import run_locally, simulate
 from fedling.firmware_sim.attacks.adversary import ATTACKS, Adversary
 from fedling.firmware_sim.attacks.goals import mistaken, triggered, with_flipped_labels
 from fedling.firmware_sim.audit.poisoning import poisoning_table
-from fedling.firmware_sim.executor import Crew
-from fedling.firmware_sim.simulation import direct_fleet
+from fedling.firmware_sim.executor import Executor
+from fedling.firmware_sim.simulation import direct_transport
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
 from fedling.models.examples import Examples, InputSpec, Signature, TargetSpec
@@ -37,7 +37,7 @@ def liars(task):
 
 def trained(task, folder=None, on_round=None):
     training = Training(prepare(task), task.process(), folder and RunFolder(folder), {}, on_round)
-    direct_fleet(training, device_sources(task.data, 0), Crew()).run()
+    direct_transport(training, device_sources(task.data, 0), Executor()).run()
     return training
 
 
@@ -69,14 +69,14 @@ def test_settings_that_make_no_sense_are_refused(ten, tmp_path, tables, words):
 def test_the_attackers_are_dropped_and_no_one_else(ten, attack):
     task = attacked(ten, attack, rule="foolsgold_krum")
     training = trained(task)
-    assert training.suspicion.dropped() == liars(task)
+    assert training.anomaly_scores.dropped() == liars(task)
     assert training.last_record.invited == 8 and training.last_record.metrics["accuracy"] > 0.85
 
 
 def test_the_default_ignores_a_climber_but_drops_nobody(ten):
     task = attacked(ten, "sign_flip", 0.1, 1e6)
     default, unguarded = trained(task), trained(load_task(task, aggregation={"drop": False}))
-    assert {name for name, one in default.suspicion.suspects.items() if one.score == 1} == liars(task)
+    assert {name for name, one in default.anomaly_scores.suspects.items() if one.score == 1} == liars(task)
     assert default.last_record.invited == 10
     assert default.last_record.metrics["loss"] < 0.9 * unguarded.last_record.metrics["loss"]
 
@@ -90,7 +90,7 @@ def test_honest_devices_with_one_or_two_classes_each_are_not_dropped(ten, tmp_pa
     np.savez(tmp_path / "all.npz", **labelled_rows(900, np.random.default_rng(0)))
     data = {"train": str(tmp_path / "all.npz"), "split": "shards", "devices": 12}
     training = trained(load_task(ten, data=data, training={"rounds": 30}, aggregation={"drop": True}))
-    assert not training.suspicion.dropped()
+    assert not training.anomaly_scores.dropped()
 
 
 def test_an_operator_readmits_while_the_run_goes_on_and_a_rollback_readmits_nobody(ten, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.firmware_sim import run_locally, simulate
-from fedling.firmware_sim.devices.availability import DailyLife
+from fedling.firmware_sim.devices.availability import AvailabilityModel
 from fedling.firmware_sim.devices.profiles import PROFILES, Profile, multiply_adds
 from fedling.foundation import FedlingError
 from support.fleets import write_task
@@ -37,14 +37,14 @@ def test_slower_hardware_takes_longer_in_proportion(task, tmp_path):
 
 
 def test_a_phone_trains_at_night_and_while_its_battery_is_full():
-    life = DailyLife(PROFILES["phone-low"], 86_400, random.Random(0))
+    availability = AvailabilityModel(PROFILES["phone-low"], 86_400, random.Random(0))
     minutes = range(0, 86_400, 60)
-    assert sum(map(life.is_online, minutes)) / 60 == pytest.approx(16, abs=0.02)
-    able = [at_s for at_s in minutes if life.is_online(at_s) and not life.hindrance(at_s)]
+    assert sum(map(availability.is_online, minutes)) / 60 == pytest.approx(16, abs=0.02)
+    able = [at_s for at_s in minutes if availability.is_online(at_s) and not availability.pause_reason(at_s)]
     assert len(able) / 60 == pytest.approx(7 + 0.2 * 12 / 0.5, abs=0.02)
-    last = next(at_s for at_s in able if life.hindrance(at_s + 60)) - 3600
-    life.train(last, 3600)
-    assert life.hindrance(last)
+    last = next(at_s for at_s in able if availability.pause_reason(at_s + 60)) - 3600
+    availability.train(last, 3600)
+    assert availability.pause_reason(last)
 
 
 def test_a_rough_mixed_fleet_still_learns(tmp_path):

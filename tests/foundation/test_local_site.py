@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from fedling.foundation import FedlingError
-from fedling.foundation.local_site import MAX_BODY_BYTES, Response, local_site
+from fedling.foundation.local_site import MAX_BODY_BYTES, HttpResponse, local_site
 from support.browser import chromium, open_page  # noqa: F401
 
 JSON = {"Content-Type": "application/json"}
@@ -26,8 +26,8 @@ def heard():
 @pytest.fixture
 def routes(heard):
     return {
-        "GET /": lambda request: Response(request.query.get("say", "hello").encode(), "text/html"),
-        "POST /words": lambda request: Response.json(heard.extend(request.json(list[str]))),
+        "GET /": lambda request: HttpResponse(request.query.get("say", "hello").encode(), "text/html"),
+        "POST /words": lambda request: HttpResponse.json(heard.extend(request.json(list[str]))),
     }
 
 

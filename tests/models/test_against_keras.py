@@ -15,8 +15,9 @@ from fedling.models.keras_export.exporter import prepared
 from fedling.models.keras_export.interface import made_up
 from fedling.models.keras_export.reference import recording_noise
 from fedling.models.zoo import ZOO
-from fedling.tests.models import device_side
-from fedling.tests.models.architectures import ARCHITECTURES
+
+from . import device_side
+from .architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -12,7 +12,8 @@ from fedling.models.keras_export import ModelSource, export_source, final_files,
 from fedling.models.keras_export.exporter import prepared
 from fedling.models.keras_export.interface import made_up
 from fedling.models.trainer import Trainer
-from fedling.tests.models.architectures import ARCHITECTURES
+
+from .architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -10,7 +10,8 @@ from keras import ops
 from fedling.foundation import FedlingError
 from fedling.models.keras_export import export_model, gradients
 from fedling.models.trainer import Trainer
-from fedling.tests.models.architectures import chain, classifier
+
+from .architectures import chain, classifier
 
 
 def around(function):

@@ -8,7 +8,8 @@ import pytest
 from fedling.foundation import FedlingError
 from fedling.models import keras_export
 from fedling.models.keras_export import ModelSource, export_source
-from fedling.tests.models.architectures import chain
+
+from .architectures import chain
 
 CUSTOM = """
 import keras

@@ -11,7 +11,8 @@ from fedling.foundation import FedlingError
 from fedling.models.examples import Examples
 from fedling.models.keras_export import export_model, load_model
 from fedling.models.trainer import Trainer
-from fedling.tests.models.architectures import ARCHITECTURES, classifier
+
+from .architectures import ARCHITECTURES, classifier
 
 
 def in_order(examples, size=8):

@@ -15,7 +15,7 @@ from fedling.foundation import FedlingError
 from fedling.models import TfliteModel
 from fedling.parties import Party, alignment, host
 from fedling.parties.checkpoint import read_checkpoint
-from fedling.parties.requests import REQUESTS, Step
+from fedling.parties.requests import REQUESTS, BatchStep
 from fedling.parties.vertical import noisy_labels
 from support.parties import X, Y, parties_of, train, weights, write_table, write_transfer, write_vertical
 
@@ -131,7 +131,7 @@ def test_what_the_host_sends_depends_only_on_the_noisy_labels(vertical, tmp_path
             patch.setattr(host, "seal", lambda content, *rest: sent.append(content) or seal(content, *rest))
             last = train(vertical, tmp_path / run)["bank"]
         requests = [REQUESTS.decode(content).request for content in sent]
-        return [request.gradient for request in requests if isinstance(request, Step)], last.head.weights
+        return [request.gradient for request in requests if isinstance(request, BatchStep)], last.head.weights
 
     bank = parties_of(vertical, tmp_path / "look")[1]
     changed = noisy_labels(bank) != bank.people.y

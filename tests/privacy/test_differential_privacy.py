@@ -9,7 +9,7 @@ import pytest
 from scipy import optimize, signal, stats
 
 from fedling.federated import LocalResult, LocalSgd
-from fedling.federated.private.dp_mean import PrivateMean
+from fedling.federated.private.dp_mean import DpMean
 from fedling.foundation import Refusal
 from fedling.privacy.accounting import Accountant
 from fedling.privacy.noise import discrete_gaussian, gaussian_delta, noise, poisson_sample
@@ -117,7 +117,7 @@ def test_a_device_that_dropped_out_pays_nothing():
 @pytest.mark.parametrize("scale", [0, 1e-3, 1e12])
 def test_no_update_moves_the_sum_by_more_than_the_sensitivity(hidden, scale):
     mean, rng = (
-        PrivateMean.planned("central", 1.0, 0.5, True, BUNDLE.size, 50, hidden),
+        DpMean.planned("central", 1.0, 0.5, True, BUNDLE.size, 50, hidden),
         np.random.default_rng(0),
     )
     aimed = mean.projection.restore(np.eye(1, mean.projection.kept)[0], BUNDLE.size)
@@ -132,7 +132,7 @@ def test_no_update_moves_the_sum_by_more_than_the_sensitivity(hidden, scale):
 
 @pytest.mark.parametrize(("where", "shares"), [("central", 1), ("shared", 20)])
 def test_the_released_noise_is_the_multiplier_times_the_sensitivity(where, shares):
-    mean = PrivateMean.planned(where, 2.0, 0.5, True, BUNDLE.size, 30, True)
+    mean = DpMean.planned(where, 2.0, 0.5, True, BUNDLE.size, 30, True)
     total = mean.shape(WORK, BUNDLE).zeros()
     for _ in range(shares):
         mean.with_noise(total, shares)

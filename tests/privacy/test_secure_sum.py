@@ -10,25 +10,25 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedling.foundation import Refusal
-from fedling.privacy import LaneShape, masks, neighbours, shamir
+from fedling.privacy import VectorShape, masks, neighbours, shamir
 from fedling.privacy.encrypted_sum import EncryptedSum, KeyHolder
 from fedling.privacy.modular_vector import Limbs
-from fedling.privacy.neighbours import Graph, least_summed
-from fedling.privacy.secagg_client import STEPS, Summand
-from fedling.privacy.secagg_messages import Offer, Roster, bound, read, write
-from fedling.privacy.secagg_server import SecureSum, TooFew
-from fedling.privacy.wrapping import Unsound, wrapped_share
+from fedling.privacy.neighbours import MaskingGraph, least_summed
+from fedling.privacy.secagg_client import STEPS, SecAggClient
+from fedling.privacy.secagg_messages import AdvertisedKey, CohortKeys, bound, read, write
+from fedling.privacy.secagg_server import SecAggServer, TooFew
+from fedling.privacy.wrapping import InvalidSum, wrapped_share
 from fedling.protocol import Broker, Identity, Keys
 from fedling.protocol.identity import issue_card
-from fedling.protocol.peer_certificates import Badges
+from fedling.protocol.peer_certificates import PeerCertificates
 
-FLEET, SHAPE = Keys.generate(), LaneShape(500, 5, 3)
+FLEET, SHAPE = Keys.generate(), VectorShape(500, 5, 3)
 
 
-def witness(name, issuer=FLEET):
+def authenticator(name, issuer=FLEET):
     keys = Keys.generate()
     card = issue_card(issuer, name, keys)
-    return Badges(Identity(name, keys, Broker("127.0.0.1", 1), FLEET.verifying_key, card))
+    return PeerCertificates(Identity(name, keys, Broker("127.0.0.1", 1), FLEET.verifying_key, card))
 
 
 class Cohort:
@@ -38,9 +38,11 @@ class Cohort:
             f"d{n}": (rng.integers(-9, 9, shape.narrow), rng.integers(-(2**50), 2**50, shape.wide))
             for n in range(size)
         }
-        self.server = SecureSum(witness("@coordinator"), b"terms", shape)
+        self.server = SecAggServer(authenticator("@coordinator"), b"terms", shape)
         self.devices = {
-            name: Summand(witness(name), b"terms", lambda _, values=values: shape.of(*values), least)
+            name: SecAggClient(
+                authenticator(name), b"terms", lambda _, values=values: shape.of(*values), least
+            )
             for name, values in self.values.items()
         }
         for name, device in self.devices.items():
@@ -54,7 +56,7 @@ class Cohort:
             if turn.step == until:
                 return turn
             for name in (name for name in turn.names if leaving.get(name) != turn.step):
-                self.answers[turn.step][name] = self.devices[name].take(turn.step, turn.letter(name))
+                self.answers[turn.step][name] = self.devices[name].take(turn.step, turn.payload(name))
                 turn.take(name, self.answers[turn.step][name])
         return self.server.total()
 
@@ -67,7 +69,7 @@ class Cohort:
 @settings(max_examples=25)
 @given(st.data(), st.integers(3, 16), st.sampled_from([2, 5, 8, 13, 32]))
 def test_it_equals_the_plain_sum_whenever_up_to_a_third_drop_out(data, size, bits):
-    cohort = Cohort(size, LaneShape(101, bits, 2))
+    cohort = Cohort(size, VectorShape(101, bits, 2))
     steps = data.draw(st.lists(st.sampled_from(STEPS), max_size=min(size // 3, size - 3)))
     leaving = dict(zip(cohort.devices, steps, strict=False))
     summed = [name for name in cohort.devices if leaving.get(name) not in ("deal", "mask")]
@@ -110,7 +112,7 @@ def test_the_ring_hides_each_groups_own_sum(monkeypatch, reach):
 
 @given(st.integers(3, 5000))
 def test_neighbours_are_mutual_and_few_and_thresholds_are_majorities(size):
-    graph = Graph(size)
+    graph = MaskingGraph(size)
     for place in (0, size // 2, size - 1):
         assert all(place in graph.neighbours_of(other) for other in graph.neighbours_of(place))
         assert len(graph.neighbours_of(place)) < 208
@@ -119,7 +121,7 @@ def test_neighbours_are_mutual_and_few_and_thresholds_are_majorities(size):
 
 def test_a_third_dropping_out_seldom_leaves_a_group_short():
     for size in (201, 400, 401, 810, 1000, 9801, 10_000):
-        graph = Graph(size)
+        graph = MaskingGraph(size)
         groups = [graph.group_of(first) for first in range(graph.groups)]
         short = [
             stats.hypergeom.cdf(graph.threshold(g) - 1, size, least_summed(size), len(g)) for g in groups
@@ -131,7 +133,7 @@ def test_a_third_dropping_out_seldom_leaves_a_group_short():
 def test_what_a_device_sends_is_uniform_and_new_each_time():
     sent = []
     for _ in range(2):
-        cohort = Cohort(3, LaneShape(20_000, 5, 1))
+        cohort = Cohort(3, VectorShape(20_000, 5, 1))
         cohort.run(until="confirm")
         sent.append(cohort.shape.unpack(cohort.answers["mask"]["d0"]).narrow)
     for lanes in (sent[0], (sent[0] - sent[1]) % 32):
@@ -141,7 +143,7 @@ def test_what_a_device_sends_is_uniform_and_new_each_time():
 def test_a_device_takes_each_step_once_so_never_gives_both_shares():
     cohort = Cohort(9)
     turn = cohort.run(until="confirm")
-    place = read(list[int], turn.letter("d0"))
+    place = read(list[int], turn.payload("d0"))
     cohort.devices["d0"].take("confirm", write(place))
     with pytest.raises(Refusal, match="out of turn"):
         cohort.devices["d0"].take("confirm", write(place[1:]))
@@ -165,37 +167,37 @@ def test_devices_told_of_different_survivors_reveal_nothing():
 @pytest.mark.parametrize("step", ["mask", "confirm"])
 def test_a_device_is_not_isolated_by_claiming_that_the_others_left(step):
     cohort = Cohort(9)
-    letter = msgspec.msgpack.decode(cohort.run(until=step).letter("d0"))
+    payload = msgspec.msgpack.decode(cohort.run(until=step).payload("d0"))
     own = cohort.server._places["d0"]
-    few = dict(list(letter.items())[:4]) if step == "mask" else [own, *[p for p in letter if p != own][:4]]
+    few = dict(list(payload.items())[:4]) if step == "mask" else [own, *[p for p in payload if p != own][:4]]
     with pytest.raises(Refusal, match="only 5 devices are left"):
         cohort.devices["d0"].take(step, write(few))
 
 
 def test_a_swapped_masking_key_is_noticed():
     cohort = Cohort(4)
-    packets = msgspec.msgpack.decode(cohort.run(until="mask").letter("d0"))
+    packets = msgspec.msgpack.decode(cohort.run(until="mask").payload("d0"))
     next(iter(packets.values()))[0] = Keys.generate().sealing_key
     with pytest.raises(Refusal, match="forged"):
         cohort.devices["d0"].take("mask", write(packets))
 
 
 IMPOSTORS = {
-    "invented": lambda: (witness("x", Keys.generate()), b"terms"),
-    "the coordinator": lambda: (witness("@coordinator"), b"terms"),
-    "shown another model": lambda: (witness("x"), b"other terms"),
-    "one device twice": lambda: (witness("d1"), b"terms"),
+    "invented": lambda: (authenticator("x", Keys.generate()), b"terms"),
+    "the coordinator": lambda: (authenticator("@coordinator"), b"terms"),
+    "shown another model": lambda: (authenticator("x"), b"other terms"),
+    "one device twice": lambda: (authenticator("d1"), b"terms"),
 }
 
 
 @pytest.mark.parametrize("impostor", IMPOSTORS)
 def test_a_cohort_holds_only_distinct_enrolled_devices_with_the_same_model(impostor):
     cohort, (who, terms) = Cohort(3), IMPOSTORS[impostor]()
-    offers = [read(tuple[Offer, int], device.offer)[0] for device in cohort.devices.values()]
-    offers.append(Offer.of(who, Keys.generate().sealing_key, terms))
+    offers = [read(tuple[AdvertisedKey, int], device.offer)[0] for device in cohort.devices.values()]
+    offers.append(AdvertisedKey.of(who, Keys.generate().sealing_key, terms))
     with pytest.raises(Refusal, match=r"no enrolled device|not laid out"):
-        cohort.devices["d0"].take("deal", write(Roster(4, [bound(offers)], dict(enumerate(offers)))))
-    cohort.devices["d1"].take("deal", write(Roster(3, [bound(offers[:3])], dict(enumerate(offers[:3])))))
+        cohort.devices["d0"].take("deal", write(CohortKeys(4, [bound(offers)], dict(enumerate(offers)))))
+    cohort.devices["d1"].take("deal", write(CohortKeys(3, [bound(offers[:3])], dict(enumerate(offers[:3])))))
 
 
 def test_a_device_refuses_a_cohort_that_is_too_small():
@@ -215,7 +217,7 @@ def test_shares_give_the_secret_at_the_threshold_and_below_it_are_uniform():
 
 @pytest.mark.parametrize("bits", [5, 13, 32])
 def test_an_encrypted_sum_equals_the_plain_sum(bits):
-    cohort, holder = Cohort(7, LaneShape(9000, bits, 4)), KeyHolder()
+    cohort, holder = Cohort(7, VectorShape(9000, bits, 4)), KeyHolder()
     device, server = (EncryptedSum(holder.public_key, cohort.shape, 7) for _ in range(2))
     for values in cohort.values.values():
         server.add(device.encrypt(cohort.shape.of(*values)))
@@ -223,7 +225,7 @@ def test_an_encrypted_sum_equals_the_plain_sum(bits):
         with pytest.raises(Refusal):
             server.add(junk)
     assert not server._context.has_secret_key()
-    cohort.assert_is_the_sum(server.lanes_of(holder.decrypt(server.letter())), cohort.values)
+    cohort.assert_is_the_sum(server.lanes_of(holder.decrypt(server.payload())), cohort.values)
 
 
 def test_limbs_add_up_numbers_of_very_different_scale():
@@ -238,5 +240,5 @@ def test_wrap_around_is_estimated_from_the_residues_and_noise_is_unsound():
     true = np.rint(rng.normal(0, 22, 400_000)).astype(int)
     wrapped = wrapped_share((true + 64) % 128 - 64, 7)
     assert wrapped == pytest.approx(np.mean((true < -64) | (true > 63)), rel=0.15)
-    with pytest.raises(Unsound):
+    with pytest.raises(InvalidSum):
         wrapped_share(rng.integers(-64, 64, 5000), 7)

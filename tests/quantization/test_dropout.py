@@ -5,7 +5,7 @@ import pytest
 from fedling.federated import layout_of
 from fedling.foundation import FedlingError
 from fedling.models import Trainer, export
-from fedling.quantization import Layout, Space, SubModel, auto, cut
+from fedling.quantization import Layout, ModelBasis, SubModel, auto, cut
 from support.fleets import Fleet, write_task
 
 
@@ -44,7 +44,7 @@ def test_devices_hold_and_change_only_the_sub_model_and_the_whole_learns(tmp_pat
     fleet = Fleet(task, compression={"dropout": 0.25}, training={"devices_per_round": cohort}).run(rounds=4)
     before = fleet.training.checkpoint.state.weights
     held = fleet.run(rounds=5).training.checkpoint
-    kept = cut(SubModel(75, 5), fleet.training.assets.space.layout).indices
+    kept = cut(SubModel(75, 5), fleet.training.assets.basis.layout).indices
     assert len(kept) < 0.62 * len(before) and set(np.flatnonzero(held.state.weights != before)) <= set(kept)
     trained = [fleet.work[name] for name in held.accepted_rounds]
     assert all(np.count_nonzero(work._model.weights) <= len(kept) for work in trained)
@@ -54,4 +54,4 @@ def test_devices_hold_and_change_only_the_sub_model_and_the_whole_learns(tmp_pat
 
 def test_a_model_without_hidden_units_is_refused():
     with pytest.raises(FedlingError, match="no hidden layer"):
-        auto(dropout=0.5).downlink.first(np.zeros(99), Space(Layout(((10, 9), (9,))), np.zeros(99)))
+        auto(dropout=0.5).downlink.first(np.zeros(99), ModelBasis(Layout(((10, 9), (9,))), np.zeros(99)))

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from fedling.foundation import Refusal
-from fedling.quantization import IMPORTANCE, AnyUplink, Float32Uplink, Layout, Pace, Trained, auto
+from fedling.quantization import IMPORTANCE, AnyUpdateCodec, Float32Codec, Layout, RawUpdate, RoundInfo, auto
 from fedling.quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
 from fedling.quantization.pruning import Carried, Sampled
 
 LAYOUT = Layout(((40, 30), (30,), (3, 8, 12), ()))
 CODECS = [
-    Float32Uplink(),
+    Float32Codec(),
     Sampled(8),
     Carried(6),
     Float16(),
@@ -34,13 +34,13 @@ def an_update(seed=0):
 
 
 def sent(codec, update, rng, layout=LAYOUT):
-    return codec.decode(codec.encode(Trained(update), layout, rng), layout).to_dense(layout.size)
+    return codec.decode(codec.encode(RawUpdate(update), layout, rng), layout).to_dense(layout.size)
 
 
 def test_every_codec_is_tested_and_survives_the_wire():
-    assert {type(codec) for codec in CODECS} == set(typing.get_args(AnyUplink))
+    assert {type(codec) for codec in CODECS} == set(typing.get_args(AnyUpdateCodec))
     assert [
-        msgspec.msgpack.decode(msgspec.msgpack.encode(codec), type=AnyUplink) for codec in CODECS
+        msgspec.msgpack.decode(msgspec.msgpack.encode(codec), type=AnyUpdateCodec) for codec in CODECS
     ] == CODECS
 
 
@@ -69,7 +69,7 @@ def test_rotated_pruning_adds_under_half_the_noise_of_random_rounding_for_fewer_
     rng, grouped, flat = np.random.default_rng(0), Layout(((400, 64),)), Layout(((400 * 64,),))
     update = rng.normal(size=flat.size).astype(np.float32)
     codecs = (Sampled(8, rank=0), grouped), (Sampled(9), flat)
-    sizes = [len(codec.encode(Trained(update), layout, rng)) for codec, layout in codecs]
+    sizes = [len(codec.encode(RawUpdate(update), layout, rng)) for codec, layout in codecs]
     noise = [((sent(codec, update, rng, layout) - update) ** 2).sum() for codec, layout in codecs]
     assert sizes[0] < sizes[1] and noise[0] < noise[1] / 2
 
@@ -86,7 +86,7 @@ def test_what_is_carried_forward_is_sent_in_the_end(codec):
 @pytest.mark.parametrize("participation", [0.01, 1.0])
 @pytest.mark.parametrize("scale", [2.0**-60, 2.0**40])
 def test_auto_sends_the_same_at_any_scale(participation, scale):
-    codec = auto().uplink(LAYOUT, Pace(20, 100, participation))
+    codec = auto().uplink(LAYOUT, RoundInfo(20, 100, participation))
     assert codec.carries_error == (participation == 1)
     plain, scaled = (
         sent(codec, an_update() * np.float32(s), np.random.default_rng(0)) / s for s in (1, scale)
@@ -99,7 +99,7 @@ def test_low_rank_terms_remove_more_error_for_fewer_bytes():
     update = (rng.normal(size=(300, 2)) @ rng.normal(size=(2, 200))).astype(np.float32).ravel()
     sizes, errors = {}, {}
     for rank in (0, 4):
-        sizes[rank] = len(Carried(6, rank).encode(Trained(update), layout, rng))
+        sizes[rank] = len(Carried(6, rank).encode(RawUpdate(update), layout, rng))
         errors[rank] = np.linalg.norm(sent(Carried(6, rank), update, rng, layout) - update)
     assert sizes[4] < sizes[0] / 3 and errors[4] < errors[0] / 3
 
@@ -107,7 +107,7 @@ def test_low_rank_terms_remove_more_error_for_fewer_bytes():
 def test_each_importance_score_favours_its_own_layer():
     rng, layout = np.random.default_rng(0), Layout(((5000,), (5000,), (5000,)))
     update = rng.normal(size=layout.size).astype(np.float32) * np.repeat(np.float32([1, 0.01, 1]), 5000)
-    trained = Trained(update, lambda: np.repeat(np.float32([1, 1, 100]), 5000))
+    trained = RawUpdate(update, lambda: np.repeat(np.float32([1, 1, 100]), 5000))
     kept = {}
     for number, name in enumerate(IMPORTANCE):
         codec = Sampled(12, importance=number)
@@ -119,7 +119,7 @@ def test_each_importance_score_favours_its_own_layer():
 def test_elias_gamma_spends_the_bits_of_its_definition():
     update = np.zeros(LAYOUT.size, np.float32)
     update[4::5][:64] = 3  # runs of 5 take 5 bits, magnitudes of 3 take 3, and signs take 1
-    coded = EliasGamma(1.0).encode(Trained(update), LAYOUT, np.random.default_rng(0))
+    coded = EliasGamma(1.0).encode(RawUpdate(update), LAYOUT, np.random.default_rng(0))
     assert sum(map(len, msgspec.msgpack.decode(coded))) == 64 * 9 // 8
 
 
@@ -130,7 +130,7 @@ def test_an_update_of_zeros_is_fine(codec):
 
 @pytest.mark.parametrize("codec", CODECS, ids=repr)
 def test_mutated_updates_are_refused_or_fit_and_never_take_much_memory(codec):
-    coded, rng = codec.encode(Trained(an_update()), LAYOUT, np.random.default_rng(0)), random.Random(0)
+    coded, rng = codec.encode(RawUpdate(an_update()), LAYOUT, np.random.default_rng(0)), random.Random(0)
     tracemalloc.start()
     for _ in range(400):
         mutant = bytearray(coded[: rng.choice([None, None, rng.randrange(1, len(coded))])])
@@ -145,7 +145,7 @@ def test_mutated_updates_are_refused_or_fit_and_never_take_much_memory(codec):
 
 @pytest.mark.parametrize("codec", CODECS, ids=repr)
 def test_what_is_left_is_the_update_less_what_arrives(codec):
-    coded, left = codec.encode_leaving(Trained(an_update()), LAYOUT, np.random.default_rng(0))
+    coded, left = codec.encode_leaving(RawUpdate(an_update()), LAYOUT, np.random.default_rng(0))
     np.testing.assert_allclose(
         left + codec.decode(coded, LAYOUT).to_dense(LAYOUT.size), an_update(), atol=1e-5
     )

@@ -17,7 +17,8 @@ from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 from fedling.protocol.identity import issue_card
-from fedling.tests.support.fleets import labelled_rows, write_task
+
+from .fleets import labelled_rows, write_task
 
 ROUNDS = 5
 

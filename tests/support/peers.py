@@ -1,6 +1,6 @@
 """Gossip peers in memory, whose every node and message a test can reach."""
 
-from fedling.edge_client.gossip import Learner, Peer, Plan
+from fedling.edge_client.gossip import GossipPlan, Learner, Peer
 from fedling.edge_client.gossip.replica_store import metrics_of
 from fedling.experiment import load_task, prepare
 from fedling.firmware_sim.simulation import IN_MEMORY
@@ -15,7 +15,7 @@ class Peers:
     def __init__(self, task, route=None, brokers=1, absent=(), enrol=lambda identity: identity, **changes):
         prepared = prepare(load_task(task, **changes))
         self.sources = device_sources(prepared.task.data, 0)
-        self.plan, self.network = Plan(prepared, len(self.sources)), VirtualNetwork(route)
+        self.plan, self.network = GossipPlan(prepared, len(self.sources)), VirtualNetwork(route)
         self.peers, self.steps, self._brokers = {}, [], brokers
         self.identities = {name: enrol(Identity(name, Keys.generate(), IN_MEMORY)) for name in self.sources}
         for name in sorted(self.sources.keys() - set(absent)):

@@ -7,7 +7,8 @@ import msgspec
 
 from fedling.coordinator import Fleet
 from fedling.protocol import Broker, Identity
-from fedling.tests.support.processes import free_port, wait_for
+
+from .processes import free_port, wait_for
 
 
 class RealFleet:

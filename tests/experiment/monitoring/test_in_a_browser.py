@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from fedling.experiment.live import DeviceRow, Live, Progress, beacon
+from fedling.experiment.live import DeviceRow, LiveStatus, RoundProgress, writing_status
 from fedling.experiment.monitoring import dashboard
 from fedling.experiment.report import write_report
 from fedling.experiment.run_folder import PrivacySpent
@@ -34,7 +34,9 @@ def test_the_live_page_follows_a_run_of_ten_thousand_devices(tmp_path, open_page
         DeviceRow(f"pi-{n}", states[n % 5], f"Pi {3 + n % 3}", n * 7919 % 10_007, 900, 1)
         for n in range(10_000)
     ]
-    live = [Live(rounds=9, online=6000, joined=10_000, progress=Progress(3, "training", 40, 10, 2))]
+    live = [
+        LiveStatus(rounds=9, online=6000, joined=10_000, progress=RoundProgress(3, "training", 40, 10, 2))
+    ]
     with dashboard([tmp_path / "run"], wait=True) as url:
         page = open_page(url, viewport)
         expect(page.locator("#state")).to_have_text("not begun")
@@ -43,7 +45,7 @@ def test_the_live_page_follows_a_run_of_ten_thousand_devices(tmp_path, open_page
         )
         with changing_suspects(folder.path) as suspects:
             suspects["pi-9000"] = Suspect(score=0.8, reason="its updates point against the others'")
-        with beacon(folder.path, lambda: live[0], lambda: rows):
+        with writing_status(folder.path, lambda: live[0], lambda: rows):
             expect(page.locator("#round")).to_contain_text("10 of 40 devices answered, 2 refused, 28 awaited")
             expect(page.locator("#devices [role=status]")).to_have_text("1 to 25 of 10,000")
             assert names(page).all_inner_texts()[:5] == ["pi-9000", "pi-77", "pi-0", "pi-1", "pi-2"]
@@ -60,7 +62,9 @@ def test_the_live_page_follows_a_run_of_ten_thousand_devices(tmp_path, open_page
             expect(names(page)).to_have_text([name for name in by_bytes if name in ("pi-9993", "pi-9998")])
 
             folder.record(record(3))
-            live[0] = Live(rounds=9, trouble="too few answered", progress=Progress(4, "waiting for devices"))
+            live[0] = LiveStatus(
+                rounds=9, trouble="too few answered", progress=RoundProgress(4, "waiting for devices")
+            )
             expect(page.locator("#alerts")).to_have_text("too few answered")
             expect(page.locator("#figures")).to_contain_text("3 of 9")
             assert lines(page, "accuracy by bytes") == [[[1500, 3000, 4500], [1 / 2, 1 - 1 / 3, 3 / 4]]]
@@ -95,7 +99,7 @@ def test_the_report_needs_nothing_else_and_keeps_text_as_text(tmp_path, open_pag
     odd = {"metrics": {MARKUP: 0.5, "loss": None}, "measurements": {MARKUP: 1.0, "list": [MARKUP]}}
     history = [record(n, refused={MARKUP: MARKUP + "x" * 300}, **odd) for n in (1, 2)]
     folder = write_run(tmp_path / "<b id=made>&amp;", history, finished=False)
-    with beacon(folder.path, Live, lambda: [DeviceRow(MARKUP, "online", MARKUP, 1, 1)]):
+    with writing_status(folder.path, LiveStatus, lambda: [DeviceRow(MARKUP, "online", MARKUP, 1, 1)]):
         pass
     write_report(folder, summary_of(history, evaluated_on=MARKUP, measurements=odd["measurements"]))
     shutil.move(folder.path / "report.html", tmp_path)

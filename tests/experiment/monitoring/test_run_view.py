@@ -6,7 +6,7 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fedling.experiment.live import SILENT_S, DeviceRow, Live, Progress, beacon
+from fedling.experiment.live import SILENT_S, DeviceRow, LiveStatus, RoundProgress, writing_status
 from fedling.experiment.monitoring import RunView, dashboard, export_scalars, following_scalars, open_runs
 from fedling.experiment.monitoring.curves import MAX_MEASUREMENTS, MAX_POINTS, curves
 from fedling.experiment.suspects import Suspect, changing_suspects
@@ -22,14 +22,14 @@ def state(run):
 def test_a_runs_state_follows_its_life(tmp_path):
     assert state(tmp_path) is None
     folder = write_run(tmp_path, [record(1)], finished=False)
-    with pytest.raises(FedlingError), beacon(tmp_path, Live):
+    with pytest.raises(FedlingError), writing_status(tmp_path, LiveStatus):
         assert state(tmp_path) == "running"
         raise FedlingError("no quorum")
     assert (state(tmp_path), RunView(tmp_path).status().trouble) == ("failed", "no quorum")
-    with pytest.raises(SystemExit), beacon(tmp_path, Live):
+    with pytest.raises(SystemExit), writing_status(tmp_path, LiveStatus):
         raise SystemExit
     assert state(tmp_path) == "stopped"
-    with beacon(tmp_path, Live):
+    with writing_status(tmp_path, LiveStatus):
         folder.write_summary(summary_of([record(1)]))
         while_running = (tmp_path / "live.json").read_bytes()
     assert state(tmp_path) == "finished"
@@ -44,7 +44,7 @@ def test_a_runs_state_follows_its_life(tmp_path):
 
 def test_a_run_goes_on_when_its_live_files_cannot_be_written(tmp_path):
     (tmp_path / "live.json").mkdir()
-    with beacon(tmp_path, Live):
+    with writing_status(tmp_path, LiveStatus):
         write_run(tmp_path, [record(1)])
     assert state(tmp_path) == "finished"
 
@@ -54,7 +54,9 @@ def test_a_devices_row_joins_every_source_and_the_troubled_come_first(tmp_path):
     with changing_suspects(tmp_path) as suspects:
         suspects["c"] = Suspect(score=1, reason="it lies", dropped_in=2)
     view = RunView(tmp_path)
-    with beacon(tmp_path, Live, lambda: [DeviceRow("a", "online", "Pi", 5, 7, 2), DeviceRow("c", "online")]):
+    with writing_status(
+        tmp_path, LiveStatus, lambda: [DeviceRow("a", "online", "Pi", 5, 7, 2), DeviceRow("c", "online")]
+    ):
         c, b, a = view.devices(view.status())
     assert (a.name, a.state, a.hardware, a.up_bytes, a.clipped) == ("a", "online", "Pi", 5, 1)
     assert (b.name, b.refusals, b.last_refusal) == ("b", 2, "Round 2: late")
@@ -102,8 +104,8 @@ def test_runs_are_told_apart_and_a_wrong_folder_is_named(tmp_path):
 def test_prometheus_reads_the_runs_figures(tmp_path):
     name = 'a "run"\\\n'
     run = write_run(tmp_path / name, [record(1), record(2, refused={"pi-1": "late"})], finished=False).path
-    live = Live(rounds=9, online=3, joined=5, progress=Progress(3, "training", 4, 1))
-    with beacon(run, lambda: live), dashboard([run]) as url:
+    live = LiveStatus(rounds=9, online=3, joined=5, progress=RoundProgress(3, "training", 4, 1))
+    with writing_status(run, lambda: live), dashboard([run]) as url:
         text = urlopen(url + "metrics").read().decode()
         assert json.load(urlopen(url + "curves?run=0"))["metrics/loss"]["value"] == [1, 0.5]
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedling.models.keyboard import Keyboard, Vocabulary
-from fedling.models.keyboard.scoring import Score, network_chances
+from fedling.models.keyboard.scoring import KeyboardScore, network_chances
 from fedling.models.keyboard.vocabulary import RESERVED
 
 
@@ -64,7 +64,7 @@ def test_it_learns_its_users_words_and_phrases_and_forgets_them():
 
 
 def test_a_score_counts_the_keys_that_a_typist_presses():
-    score = Score(Vocabulary(("the", "to", "a", "cat", "car", "can", "cab")))
+    score = KeyboardScore(Vocabulary(("the", "to", "a", "cat", "car", "can", "cab")))
     score.add("The cat, a cab zebra", [np.arange(7.0)[::-1]] * 6)
     # A tap; c and a tap; a tap; "cab" in full, as it is fourth, and a space; "zebra" and a space.
     assert (score.pressed, score.keys) == (1 + 2 + 1 + 4 + 6, 4 + 4 + 2 + 4 + 6)
