@@ -59,6 +59,8 @@ learning_rate = 0.1
 """
 TESTED = {"test": "test.csv"}
 HELD_OUT = {"holdout": 0.2}
+MANY = HELD_OUT | {"train": "test.csv", "split": "iid", "devices": 80}
+SLOW = {"learning_rate": 1e-5}  # for features that are not scaled
 MASKED = {"secure_aggregation": True}
 FAULTY = {
     "hardware": ["pi-zero-2", "pi-4"],
@@ -71,7 +73,7 @@ FAULTY = {
 # Changes to BASE_TASK, which trains on the starter's eight pumps.
 PUMP_TASKS: dict[str, Tables] = {
     "plain": {"data": TESTED},
-    "unscaled": {"data": TESTED | {"standardize": False}, "training": {"learning_rate": 1e-5}},
+    "unscaled": {"data": TESTED | {"standardize": False}, "training": SLOW},
     "held_out": {"data": HELD_OUT, "training": {"evaluate_every": 2, "deliver_every": 3}},
     "float32": {"data": TESTED, "compression": {"preset": "none"}, "training": {"proximal": 0.1}},
     "rarely_drawn": {"data": TESTED, "training": {"devices_per_round": 2, "server_optimizer": "yogi"}},
@@ -86,6 +88,12 @@ PUMP_TASKS: dict[str, Tables] = {
         "training": {"buffer": 3, "devices_per_round": 6},
         "simulation": {"hardware": ["pi-zero-2", "pi-4"], "links": ["lte-m", "wi-fi"], "speed_range": 4},
     },
+    "buffered_at_once": {"data": HELD_OUT, "training": {"buffer": 2, "deliver_every": 4}},
+    "buffered_faulty": {"data": HELD_OUT, "training": {"buffer": 3, "deadline_s": 6}, "simulation": FAULTY},
+    "large_cohort": {"data": MANY, "training": {"rounds": 2, "devices_per_round": 70}},
+    "large_faulty": {"data": MANY, "training": {"rounds": 2, "devices_per_round": 70}, "simulation": FAULTY},
+    "noisy_scores": {"data": HELD_OUT | {"standardize": False}, "privacy": {"epsilon": 8}, "training": SLOW},
+    "clustered_faulty": {"data": HELD_OUT, "training": {"clusters": "hardware"}, "simulation": FAULTY},
     "clustered": {"data": HELD_OUT, "training": {"clusters": "data", "cluster_count": 2}},
     "round_budget": {"data": TESTED, "compression": {"round_budget_bytes": 4_500, "coarseness": 0.01}},
     "day_budget": {"data": TESTED, "training": {"rounds": 10}, "compression": {"day_budget_bytes": 7_500}},
@@ -119,7 +127,12 @@ PUMP_TASKS: dict[str, Tables] = {
     },
     "resumed": {"data": TESTED, "training": {"server_optimizer": "adam"}},
 }
-PARTY_TASKS = ("vertical", "transfer")
+# The example that each runs, and its [simulation].
+PARTY_TASKS = {
+    "vertical": ("vertical", {}),
+    "vertical_faulty": ("vertical", {"lost_messages": 0.05, "crashes": 0.3}),
+    "transfer": ("transfer", {}),
+}
 STOPPED_AFTER_ROUND = {"resumed": 3}
 
 
@@ -134,7 +147,7 @@ def write_inputs(folder: Path) -> None:
     model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
     model.save(folder / "model.keras")
     shutil.copy(EXAMPLES / "own_algorithm/q_fair.py", folder)
-    for name in PARTY_TASKS:
+    for name in ("vertical", "transfer"):
         shutil.copytree(EXAMPLES / name, folder / name)
     runpy.run_path(str(folder / "vertical/make_tables.py"))
 
@@ -172,7 +185,8 @@ def seeded_system_randomness() -> Iterator[None]:
 def run(name: str, folder: Path) -> dict[str, Any]:
     changes, out = PUMP_TASKS.get(name, {}), folder / "runs" / name
     if name in PARTY_TASKS:
-        task = load_task(folder / name, training={"rounds": 3})
+        example, simulation = PARTY_TASKS[name]
+        task = load_task(folder / example, training={"rounds": 3}, simulation=simulation)
     else:
         task = load_task(folder, **changes)
     noisy = "epsilon" in changes.get("privacy", {})
@@ -233,7 +247,7 @@ def main() -> None:
             results[name] = run(name, folder)
             summary = results[name]["summary"]
             print(
-                f"{name:15} {summary['model_hash']:16} {summary['bytes']['up']:>11,} up "
+                f"{name:16} {summary['model_hash']:16} {summary['bytes']['up']:>11,} up "
                 f"{summary['bytes']['down']:>11,} down {time.monotonic() - began_s:5.1f} s",
                 flush=True,
             )
