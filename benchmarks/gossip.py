@@ -26,7 +26,7 @@ from fedling.experiment import RunFolder, Task, export, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
 from fedling.firmware_sim.executor import Executor
 from fedling.firmware_sim.gossip import GossipSimulation
-from fedling.firmware_sim.simulation import direct_transport
+from fedling.firmware_sim.virtual_fleet import direct_transport
 from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
@@ -87,8 +87,8 @@ def central(task: Task) -> dict:
     """Every device in every round, so that both train equally much."""
     training = Training(prepare(task), task.process(), None, {})
     direct_transport(training, device_sources(task.data, task.training.seed), Executor()).run()
-    assert training.last_record
-    return {"accuracy": training.last_record.metrics["accuracy"]}
+    assert training.recorder.last
+    return {"accuracy": training.recorder.last.metrics["accuracy"]}
 
 
 def virtual(task: Task, out: Path) -> dict:

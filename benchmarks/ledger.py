@@ -8,11 +8,16 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from fedling.coordinator import Coordinator, Training
 from fedling.experiment import Prepared, RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.firmware_sim.simulation import IN_MEMORY, run_in_memory, virtual_devices
+from fedling.firmware_sim.virtual_fleet import run_in_memory, virtual_devices
+from fedling.firmware_sim.virtual_network import IN_MEMORY
+from fedling.ledger.entries import Head
+from fedling.ledger.writer import LedgerWriter
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 
@@ -22,18 +27,18 @@ def run(prepared: Prepared, folder: RunFolder | None) -> tuple[Training, int, fl
     task, spent_s = prepared.task, []
     training = Training(prepared, task.process(), folder, {})
     sources = device_sources(task.data, task.training.seed)
-    record = training.ledger.record
+    enter = LedgerWriter.enter
 
-    def timed(*arguments: object) -> object:
+    def timed(*arguments: Any) -> Head:
         began_s = time.thread_time()
-        head = record(*arguments)
+        head = enter(*arguments)
         spent_s.append(time.thread_time() - began_s)
         return head
 
-    training.ledger.record = timed
     coordinator = Coordinator(training, Identity("@coordinator", Keys.generate(), IN_MEMORY), len(sources))
-    run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY))
-    return training, coordinator.spent().bytes.total, sum(spent_s)
+    with mock.patch.object(LedgerWriter, "enter", timed):
+        run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY))
+    return training, coordinator.cost.bytes.total, sum(spent_s)
 
 
 def measure(prepared: Prepared, out: Path) -> dict[str, float]:

@@ -21,7 +21,8 @@ from fedling.experiment import RoundRecord, Task, load_task, prepare
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.direct_transport import DirectTransport
 from fedling.firmware_sim.executor import open_executor
-from fedling.firmware_sim.simulation import IN_MEMORY, run_in_memory, virtual_devices
+from fedling.firmware_sim.virtual_fleet import run_in_memory, virtual_devices
+from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 

@@ -22,7 +22,8 @@ from fedling.edge_client import Device, LocalWork, ModelCache
 from fedling.experiment import load_task, prepare
 from fedling.experiment.pages import new_plot
 from fedling.federated import Order
-from fedling.firmware_sim.simulation import IN_MEMORY, run_in_memory
+from fedling.firmware_sim.virtual_fleet import run_in_memory
+from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 from fedling.protocol.identity import COORDINATOR, issue_card
@@ -59,7 +60,7 @@ def bits_a_parameter(task: Path, size: int, **tables: Any) -> dict[str, float]:
     spent = []
 
     def note(_record: Any) -> bool:
-        spent.append((coordinator.spent().bytes, training.checkpoint.updates))
+        spent.append((coordinator.cost.bytes, training.checkpoint.updates))
         if len(spent) == 6:
             raise Measured
         return False

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from fedling.coordinator import Coordinator, Training
+from fedling.coordinator import Coordinator
 from fedling.coordinator.status import StatusCollector
 from fedling.experiment.live import StatusWriter
 from fedling.experiment.monitoring import dashboard
@@ -73,8 +73,7 @@ def write_task(folder: Path, devices: int) -> Path:
 
 def main(folder: Path, devices: int) -> None:
     for owner, names in (
-        (Coordinator, ["handle"]),
-        (Training, ["advance"]),
+        (Coordinator, ["handle", "_compute"]),
         (StatusCollector, ["received", "sent"]),
         (StatusWriter, ["beat", "list_devices"]),
     ):
@@ -85,7 +84,7 @@ def main(folder: Path, devices: int) -> None:
     timer_s = timer_cost_s()
     total = {name: sum(times) - timer_s * len(times) for name, times in cpu_s.items()}
     total["handle"] -= 2 * timer_s * (len(cpu_s["received"]) + len(cpu_s["sent"]))
-    counting_s, coordinator_s = total["received"] + total["sent"], total["handle"] + total["advance"]
+    counting_s, coordinator_s = total["received"] + total["sent"], total["handle"] + total["_compute"]
     print(f"Counting: {1e6 * counting_s / len(cpu_s['received']):.1f} µs for each message received,")
     print(f"  {counting_s / coordinator_s:.1%} of the coordinator's {coordinator_s:.1f} CPU-seconds.")
     print(f"Writing the live files: {total['beat'] / len(cpu_s['beat']):.2%} of a core.")

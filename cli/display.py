@@ -19,8 +19,7 @@ from rich.progress import (
 )
 from rich.table import Table
 
-from ..coordinator import OnRound
-from ..experiment import RoundRecord, Summary, Task
+from ..experiment import OnRound, RoundRecord, Summary, Task
 from ..experiment.monitoring import RunStatus
 from ..experiment.run_folder import PrivacySpent
 from ..experiment.suspects import read_suspects

@@ -1,21 +1,20 @@
-"""Rounds, selection, aggregation workers, the fleet and its broker."""
+"""The server's side. `serving.py` starts a run, `training.py` leads it, and `rounds.py` runs a round."""
 
 from .coordinator import Coordinator
 from .embedded_broker import embedded_broker
 from .fleet import Fleet, fleet_status, run_broker
-from .serving import lead, run_training, run_worker, serve
-from .training import OnRound, Training
+from .serving import open_run, serve
+from .training import Training
+from .workers.worker import run_worker
 
 __all__ = [
     "Coordinator",
     "Fleet",
-    "OnRound",
     "Training",
     "embedded_broker",
     "fleet_status",
-    "lead",
+    "open_run",
     "run_broker",
-    "run_training",
     "run_worker",
     "serve",
 ]

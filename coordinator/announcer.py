@@ -16,6 +16,8 @@ STATUSES_A_SECOND = 1000  # when a whole fleet answers an announcement
 
 
 class Announcer:
+    """Publishes the retained message that tells devices which run to join."""
+
     def __init__(self, identity: Identity, run: bytes) -> None:
         self._identity, self._run, self._topic = identity, run, identity.broker.topics.announcement
         self.epoch = os.urandom(8)

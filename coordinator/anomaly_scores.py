@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class AnomalyScores:
+    """The evidence against each device over a run, and which devices are ignored or dropped for it."""
+
     def __init__(self, settings: AggregationSettings, run: Path | None, round: int) -> None:
         """`round` is the last finished one. Without a `run` folder the scores are kept in memory."""
         self._drops, self._run, self._detector = settings.drops, run, AnomalyDetector()

@@ -20,6 +20,8 @@ _HOURS_KEPT = 25  # so that any 24 hours lie within them
 
 
 class BytesSpent(msgspec.Struct):
+    """The `budget` file: what each device has moved in the last day."""
+
     clock_s: float = 0.0  # stands still while no coordinator runs
     hours: dict[int, dict[str, int]] = {}  # by hour and device
 
@@ -28,6 +30,8 @@ _ACCOUNTS = StoredFormat("budget", 1, BytesSpent)
 
 
 class ByteBudget:
+    """Each device's account against the limits for a round and for a day."""
+
     def __init__(
         self,
         round_bytes: int | None,
@@ -36,7 +40,7 @@ class ByteBudget:
         store: Callable[[BytesSpent], None],
     ) -> None:
         self._round_bytes, self._day_bytes = round_bytes or math.inf, day_bytes or math.inf
-        self._accounts, self._store, self._changed = accounts, store, False
+        self._accounts, self._store, self.is_unsaved = accounts, store, False
         self._offset_s: float | None = None
         self._turn: object = None
         self._first_bytes = 0
@@ -106,12 +110,11 @@ class ByteBudget:
             hour = max((held for held, spent in hours.items() if name in spent), default=hour)
         spent = hours.setdefault(hour, {})
         spent[name] = max(spent.get(name, 0) + count, 0)
-        self._changed |= count > 0  # a refund can wait for the next debit
+        self.is_unsaved |= count > 0  # a refund can wait for the next debit
 
-    def flush(self) -> None:
-        if self._changed:
-            self._store(self._accounts)
-            self._changed = False
+    def save(self) -> None:
+        self._store(self._accounts)
+        self.is_unsaved = False
 
     def _left_today(self, name: str, now_s: float) -> float:
         if self._day_bytes == math.inf:

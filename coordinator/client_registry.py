@@ -1,9 +1,7 @@
-"""The devices that the coordinator knows, what they hold, and who is drawn for a round."""
+"""The devices that the coordinator knows, what they hold, and which are online."""
 
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
-
-import numpy as np
 
 from ..foundation import Refusal
 from ..protocol import Identity
@@ -26,6 +24,8 @@ class JoinRefused(Refusal):
 
 @dataclass(slots=True)
 class Member:
+    """A device or worker that has joined: its keys, its session and what it holds."""
+
     verifying_key: bytes
     sealing_key: bytes = b""
     serial: int = 0
@@ -38,11 +38,19 @@ class Member:
 
 
 class ClientRegistry:
+    """The nodes that have joined this server, as their verified statuses describe them."""
+
     def __init__(self, identity: Identity, revoked: Revoked) -> None:
         self._identity, self.revoked = identity, revoked
         self.members: dict[str, Member] = {}
         self.online: set[str] = set()  # devices that may be drawn
         self.workers: set[str] = set()  # those that are online
+
+    def present(self) -> set[str]:
+        """The devices that are online, now that any which were revoked have been removed."""
+        self.online -= (revoked := self.revoked())
+        self.workers -= revoked
+        return self.online
 
     def admit(self, name: str, status: Status) -> int | None:
         """Take in a verified status. Returns the connections made since the last, or None for a repeat."""
@@ -87,13 +95,3 @@ class ClientRegistry:
             if card
             else Member(status.verifying_key)
         )
-
-
-def draw(candidates: Collection[str], count: int, *seed: int) -> list[str]:
-    """A uniform sample. It depends on the devices' names, not on when they came."""
-    return draw_from_sorted(sorted(candidates), count, *seed)
-
-
-def draw_from_sorted(names: Sequence[str], count: int, *seed: int) -> list[str]:
-    picks = np.random.default_rng(seed).choice(len(names), min(count, len(names)), replace=False)
-    return [names[pick] for pick in sorted(map(int, picks))]

@@ -4,30 +4,32 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 
 from ..experiment.run_folder import Checkpoint
 from ..federated.clustering import MAX_CLUSTERS, find_centres
-from .transport import Audience, ClientSampler
+from .sampling import ClientSampler
 
 log = logging.getLogger(__name__)
 
 
-def each_cluster(checkpoint: Checkpoint, audience: Audience, size: int) -> Iterator[ClientSampler]:
-    """Each gets its share of `size`. A device not yet placed is handed the largest one's model."""
+def each_cluster(
+    checkpoint: Checkpoint, sampler: ClientSampler, unplaced: int | None = None
+) -> Iterator[ClientSampler]:
+    """A sampler for each, with its share of the devices. Those in no cluster count as of `unplaced`."""
     cluster_of = checkpoint.cluster_of
     if not cluster_of:
-        yield ClientSampler(audience, size)
+        yield sampler
         return
-    unplaced = 0 if audience.is_delivery else None
     for cluster, members in enumerate(
         np.bincount(list(cluster_of.values()), minlength=len(checkpoint.states))
     ):
-        share = max(1, math.ceil(round(size * members / len(cluster_of), 6)))
-        yield ClientSampler(
-            audience, share, lambda name, cluster=cluster: cluster_of.get(name, unplaced) == cluster
+        share = max(1, math.ceil(round(sampler.size * members / len(cluster_of), 6)))
+        yield replace(
+            sampler, size=share, among=lambda name, own=cluster: cluster_of.get(name, unplaced) == own
         )
 
 

@@ -1,37 +1,33 @@
-"""Handing out a model: which devices lack it, and which of them have had their turn."""
+"""Handing a model to the devices that lack it, for their applications. None of them need answer."""
 
-import math
-from collections.abc import Mapping
+from ..federated import Upload
+from ..quantization import Float32Codec
+from .rounds import wait_for_devices
+from .sampling import MAX_SURVEY
+from .transport import Query, Request, Transport
 
-from .client_registry import Member
-from .transport import MAX_SURVEY, Audience, Request
-
-REVISIT_S = 600.0  # between tries at handing the final model to a device that did not take it
+Offer = tuple[str, bytes, int]  # a device, the model that it held, and how often it had connected
 
 
-class Visits:
-    def __init__(self) -> None:
-        self._made: set[tuple[str, bytes, int]] = set()  # by the delivery in hand
-        self._revisit_at_s = -math.inf
+async def deliver(transport: Transport, query: Query, earlier: set[Offer] | None = None) -> None:
+    """Offer the model once to each device that is online, in turns.
 
-    def begin(self, call: Request) -> None:
-        """Of any call. Only the delivery to newcomers goes on from one call to the next."""
-        if call.whom.audience is not Audience.NEWCOMERS:
-            self._made = set()
-
-    def next_turn(
-        self, call: Request, candidates: set[str], members: Mapping[str, Member], now_s: float
-    ) -> list[str]:
-        if now_s >= self._revisit_at_s and call.whom.audience is Audience.NEWCOMERS:
-            self._made, self._revisit_at_s = set(), now_s + REVISIT_S
-        wanted = call.assets.digests, call.collect.model.digest
-        behind = {name for name in candidates if (members[name].assets, members[name].model) != wanted}
-        if (
-            call.assets.preprocessing.personal and call.whom.audience is Audience.ALL
-        ):  # each tunes its own copy
-            behind |= candidates - {name for name, *_ in self._made}
+    A coordinator that only stays for newcomers gives its `earlier` offers, and new ones are added to them.
+    """
+    offered, is_first = (set[Offer](), True) if earlier is None else (earlier, False)
+    to_all = is_first and query.assets.preprocessing.personal  # each fine-tunes its own copy
+    order = query.aggregation.order(query.task.training.seed, Upload(Float32Codec()))
+    wanted = query.assets.digests, query.aggregation.model.digest
+    while True:
+        names, asked = await wait_for_devices(transport, query, int(is_first)), {name for name, *_ in offered}
         # A budget's short patch changes what a device holds, and so earns it another turn.
-        visits = {(name, members[name].model, members[name].connections) for name in behind}
-        turn = sorted(visits - self._made)[:MAX_SURVEY]
-        self._made.update(turn)
-        return [name for name, *_ in turn]
+        offers = [
+            (name, member.model, member.connections)
+            for name in names
+            if (member := transport.members.get(name))
+            and ((member.assets, member.model) != wanted or (to_all and name not in asked))
+        ]
+        if not (turn := [offer for offer in offers if offer not in offered][:MAX_SURVEY]):
+            return
+        offered.update(turn)
+        await transport.exchange(Request(query, [name for name, *_ in turn], order, lambda *_: None))

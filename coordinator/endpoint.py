@@ -1,12 +1,13 @@
 """The coordinator's side of every conversation: verifying, signing, chunking and counting."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..foundation import Refusal
-from ..protocol import Identity, Traffic, frames
+from ..protocol import Identity, frames
 from ..protocol.identity import WORKERS
 from ..protocol.messages import Card, Message, Nudge, Status, Welcome
 from ..protocol.node import Publish, Received
@@ -15,6 +16,7 @@ from ..protocol.traffic import exchange_bytes
 from ..protocol.transfers import Delivery, Transfers
 from .announcer import Announcer
 from .client_registry import ClientRegistry, JoinRefused, Revoked
+from .transport import RunCost
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +64,17 @@ def take_frame(
 
 
 class ServerEndpoint:
+    """Turns messages for members into signed frames, and their frames into verified messages."""
+
     def __init__(
-        self, identity: Identity, revoked: Revoked, run: bytes, traffic: Traffic, expected_devices: int
+        self, identity: Identity, revoked: Revoked, run: bytes, cost: RunCost, expected_devices: int
     ) -> None:
         self.identity, self.topics = identity, identity.broker.topics
         self.registry = ClientRegistry(identity, revoked)
         self.cards: dict[bytes, Card] = {}  # by verifying key, for the ledger
         self.transfers = Transfers()
-        self.traffic = traffic  # on the devices' links
+        self.traffic = copy.copy(cost.bytes)  # on the devices' links
+        self.first_download_bytes = cost.first_download_bytes
         self.refusals = RefusalLog(log)
         self.left_bytes: dict[str, float] = {}  # what a budget still lets this exchange send to each device
         self.announcer = Announcer(identity, run)

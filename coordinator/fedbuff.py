@@ -4,81 +4,95 @@ A fixed number of devices is always at work, each on the model of the round in w
 round ends once enough updates have come. One that is `s` rounds stale counts `1 / sqrt(1 + s)` times.
 """
 
-import math
 from collections import deque
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ..federated import Accumulator, Contribution
 from ..ledger.entries import Receipt
-from .exchange import OpenExchange
-from .transport import ExchangeResult, RunCost
+from .plain_sum import PlainSum, Screening
+from .rounds import Abandoned, Attempt, Pilot, RoundResult
+from .sampling import Cohort, draw
+from .transport import ExchangeResult, Request, Transport
 
 
-@dataclass
-class _Inbox:
-    """Stands in for an attempt's accumulator, since the round that its updates will join is not yet known."""
+class BufferedSum(PlainSum):
+    """Takes a round's updates from a buffer. Work that makes no update is asked for in the plain way."""
 
-    round: int
-    waiting: deque[tuple[str, int, Contribution]]
-
-    def accumulate(self, name: str, contribution: Contribution) -> None:
-        self.waiting.append((name, self.round, contribution))
-
-
-class Buffer:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._waiting = deque[tuple[str, int, Contribution]]()
+    def __init__(self, screening: Screening, size: int) -> None:
+        super().__init__(screening)
+        self._size = size
+        self._buffer = deque[tuple[str, int, Contribution]]()  # each with its device and round
+        self._exchanges: list[ExchangeResult] = []
+        self._receipts: dict[str, Receipt] = {}  # of the updates in the buffer
         self._refused: dict[str, str] = {}
-        self._receipts: dict[str, Receipt] = {}  # of the updates that wait
-        self.attempts: list[OpenExchange] = []
-        self.attempt_of: dict[str, OpenExchange] = {}  # the devices at work
-        self.invited: set[str] = set()  # for this round; again, they would send the same update
+        self._invited: set[str] = set()  # for this round; again, they would send the same update
 
-    @property
-    def wake_at_s(self) -> float:
-        return min((attempt.wake_at_s for attempt in self.attempts), default=math.inf)
+    async def sample(self, transport: Transport, attempt: Attempt, available: Sequence[str]) -> Cohort:
+        """As many as are missing from those at work."""
+        query, settings, at_work = attempt.query, attempt.query.task.training, self._at_work()
+        free = [name for name in available if name not in at_work]
+        if not query.aggregation.work.makes_update:
+            spares_work = free and query.sampler.needs_quorum  # asking a device ends its work in hand
+            return await super().sample(transport, attempt, free if spares_work else available)
+        size = self._size_for(transport)
+        participation = min(size / len(available), 1)
+        if len(self._buffer) >= size:
+            return Cohort([], participation)
+        buffered = {name for name, _, _ in self._buffer}
+        free = [name for name in free if name not in buffered]
+        untried = [name for name in free if name not in self._invited]
+        if free and not untried and not at_work:
+            self._invited = set()
+            raise Abandoned("it cannot fill its buffer", self._refused)
+        missing = settings.devices_per_round - len(at_work)
+        return Cohort(
+            draw(untried, missing, settings.seed, query.info.round, transport.exchanges), participation
+        )
 
-    @property
-    def engaged(self) -> set[str]:
-        """Devices that are at work, or whose update waits."""
-        return self.attempt_of.keys() | {name for name, _, _ in self._waiting}
+    async def run(self, transport: Transport, attempt: Attempt, cohort: Cohort) -> RoundResult | Pilot | None:
+        query, round = attempt.query, attempt.query.info.round
+        if not query.aggregation.work.makes_update:
+            return await super().run(transport, attempt, cohort)
+        order, accumulator = self._open(attempt, cohort)
+        if len(self._buffer) >= (size := self._size_for(transport)):
+            result = self._drain(size, round, accumulator)
+            await transport.in_background()
+            return replace(result, aggregate=accumulator.report(), participation=cohort.participation)
 
-    def inbox(self, round: int) -> _Inbox:
-        return _Inbox(round, self._waiting)
+        def keep(name: str, contribution: Contribution) -> None:
+            self._buffer.append((name, round, contribution))
 
-    def add(self, attempt: OpenExchange) -> None:
-        attempt.replies.receipts = self._receipts
-        self.attempts.append(attempt)
-        self.attempt_of |= dict.fromkeys(attempt.exchange.invited, attempt)
-        self.invited.update(attempt.exchange.invited)
+        if cohort.names:
+            self._invited.update(cohort.names)
+            request = Request(query, cohort.names, order, keep, draw=0, quorum=1)
+            self._exchanges.append(await transport.start(request))
+        await transport.next_change()
+        return None
 
-    def sweep(self, now_s: float, *, abandon: bool = False) -> list[OpenExchange]:
-        """Release the devices that have answered, and close and return the attempts that are over."""
-        over = [attempt for attempt in self.attempts if abandon or now_s >= attempt.exchange.closes_at_s]
-        for attempt in over:
-            self.attempts.remove(attempt)
-            attempt.close(now_s, absent=not abandon)
-            self._refused |= attempt.refusals
-        self.attempt_of = {
-            n: a for n, a in self.attempt_of.items() if n in a.exchange.awaited and a not in over
-        }
-        return over
+    def _size_for(self, transport: Transport) -> int:
+        return min(self._size, transport.fleet_size or self._size)
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._waiting) >= self.size
+    def _at_work(self) -> set[str]:
+        """It also takes over what the started exchanges have found, and forgets those that have closed."""
+        for exchange in self._exchanges:
+            self._receipts |= exchange.receipts
+            exchange.receipts.clear()
+            if not exchange.awaited:
+                self._refused |= exchange.refused
+        self._exchanges = [exchange for exchange in self._exchanges if exchange.awaited]
+        return {name for exchange in self._exchanges for name in exchange.awaited}
 
-    def drain(self, round: int, accumulator: Accumulator, spent: RunCost) -> ExchangeResult:
+    def _drain(self, size: int, round: int, accumulator: Accumulator) -> RoundResult:
         accepted = {}
-        for _ in range(self.size):
-            name, invited_in, contribution = self._waiting.popleft()
+        for _ in range(size):
+            name, invited_in, contribution = self._buffer.popleft()
             assert contribution.update is not None and contribution.state_update is not None
             factor = (1 + round - invited_in) ** -0.5
             update, state_update = contribution.update.scaled(factor), factor * contribution.state_update
             accumulator.accumulate(name, replace(contribution, update=update, state_update=state_update))
             accepted[name] = invited_in
         refused = {name: why for name, why in self._refused.items() if name not in accepted}
-        self._refused, self.invited = {}, set()
+        self._refused, self._invited = {}, set()
         receipts = {name: self._receipts.pop(name) for name in accepted}
-        return ExchangeResult(spent, accumulator, len(accepted) + len(refused), accepted, refused, receipts)
+        return RoundResult(None, 1.0, len(accepted) + len(refused), accepted, refused, receipts)

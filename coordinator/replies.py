@@ -1,8 +1,9 @@
 """Adding up one exchange's answers. The coordinator and its workers do it alike."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..federated import Accumulator, Order, layout_of
+from ..federated import Contribution, Order, layout_of
 from ..foundation import Refusal
 from ..ledger.entries import Credit, Proof, Receipt
 from ..models.bundle import Bundle
@@ -13,20 +14,28 @@ from .endpoint import VerifiedMessage
 
 
 def receipt_for(incoming: VerifiedMessage, epoch: bytes, exchange: int, examples: int = 0) -> Receipt:
-    if not (incoming.signed and incoming.signed.pledged):
-        return Receipt.unsigned(incoming.name, b"".join(incoming.parts), examples)
+    assert incoming.signed
     proof = Proof(epoch, exchange, incoming.signed.signature)
-    return Receipt(Credit(incoming.name, incoming.signed.pledged, examples, proof), incoming.key)
+    return Receipt(Credit(incoming.name, incoming.signed.body_hash, examples, proof), incoming.key)
+
+
+def unsealed(incoming: VerifiedMessage, identity: Identity, epoch: bytes, exchange: int) -> bytes:
+    if len(incoming.parts) != 1:
+        raise Refusal("its update is empty")
+    context = frames.seal_context(identity.broker.topics.up(incoming.name), epoch, exchange)
+    return identity.keys.unseal(incoming.parts[0], context)
 
 
 @dataclass
 class ReplyAccumulator:
+    """Unseals, decodes and checks each reply to one order, and passes it to `accumulate`."""
+
     identity: Identity
     epoch: bytes
     exchange: int
     order: Order
     bundle: Bundle
-    accumulator: Accumulator
+    accumulate: Callable[[str, Contribution], None]
 
     def __post_init__(self) -> None:
         self.layout = layout_of(self.bundle)
@@ -39,20 +48,14 @@ class ReplyAccumulator:
             return printable(incoming.message.reason) or "it declined"
         try:
             contribution = self.order.decode_result(self.unseal(incoming), self.bundle, self.layout)
-            self.accumulator.accumulate(incoming.name, contribution)
+            self.accumulate(incoming.name, contribution)
         except Refusal as refusal:
             return str(refusal)
         if self.order.work.makes_update:
-            self.receipts[incoming.name] = self.receipt(incoming, contribution.examples)
+            self.receipts[incoming.name] = receipt_for(
+                incoming, self.epoch, self.exchange, contribution.examples
+            )
         return None
 
-    def receipt(self, incoming: VerifiedMessage, examples: int) -> Receipt:
-        return receipt_for(incoming, self.epoch, self.exchange, examples)
-
     def unseal(self, incoming: VerifiedMessage) -> bytes:
-        if len(incoming.parts) != 1:
-            raise Refusal("its update is empty")
-        context = frames.seal_context(
-            self.identity.broker.topics.up(incoming.name), self.epoch, self.exchange
-        )
-        return self.identity.keys.unseal(incoming.parts[0], context)
+        return unsealed(incoming, self.identity, self.epoch, self.exchange)

@@ -1,132 +1,149 @@
-"""The exchanges that take a guarded order from a cohort to the sum of its lanes, under each cover."""
+"""The exchanges that add up a cohort's integer vectors: by secure aggregation, encrypted, or in the clear."""
 
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from ..federated import Order
-from ..federated.private.spec import ProtocolStep, terms_of
+from ..federated.private.dp_mean import DpMean
+from ..federated.private.spec import ProtocolStep, SumProtocol, terms_of
 from ..privacy import ModularVector, VectorShape
 from ..privacy.encrypted_sum import MAX_CIPHERTEXT_BYTES, MAX_KEY_BYTES, EncryptedSum
-from ..privacy.neighbours import LEAST_SUMMED
-from ..privacy.secagg_messages import AdvertisedKey, Authenticator, read, write
+from ..privacy.neighbours import LEAST_SUMMED, least_summed
+from ..privacy.secagg_messages import AdvertisedKey, read, write
 from ..privacy.secagg_server import SecAggServer, TooFew
-from .quorum import is_absence
-from .transport import Audience, ClientSampler, ExchangeResult, Request, Script
+from .rounds import is_absence, require_quorum
+from .transport import ExchangeResult, Query, Request, Transport
 
 T = TypeVar("T")
 _STEP_BYTES = 32 * 1024  # the shares for a whole group fit
 
 
 @dataclass
-class Gathering:
-    """One attempt. `before_release` is told whose data the sum holds, before anyone can read it."""
+class ClearSum:
+    """Reads each device's vector and adds it. Without messages, it stands in for the sums that hide them."""
 
-    call: Request
+    name: ClassVar[SumProtocol] = "clear"
+    transport: Transport
+    query: Query
     order: Order
-    shape: VectorShape
-    cohort: list[str]
+    cohort: Sequence[str]
     needed: int  # answers to the order itself
-    before_release: Callable[[Collection[str]], None]
-    refused: dict[str, str] = field(default_factory=dict)
-    last: ExchangeResult | None = None
-    summed: ExchangeResult | None = None  # of the exchange that brought the lanes
+    before_release: Callable[[Collection[str]], None]  # told whose data the sum holds, before anyone reads it
+    refused: dict[str, str] = field(default_factory=dict)  # in any step
+    summed: ExchangeResult = field(default_factory=ExchangeResult)  # of the step that brought the vectors
 
     @property
     def is_refused(self) -> bool:
         """All who were asked said no, and for reasons that will not pass."""
-        return len(self.refused) == len(self.cohort) >= LEAST_SUMMED and not any(
-            map(is_absence, self.refused.values())
+        everyone = len(self.refused) == len(self.cohort) >= LEAST_SUMMED
+        return everyone and not any(map(is_absence, self.refused.values()))
+
+    async def total(self) -> ModularVector:
+        assert self.order.privacy
+        scheme, shape, stands_in = (
+            self.order.privacy.scheme,
+            self._shape,
+            self.query.task.privacy.hides_updates,
         )
-
-    @property
-    def devices(self) -> int:
-        """Whose lanes are in the sum."""
-        return len(self.summed.accepted) if self.summed else 0
-
-    def outcome(self) -> ExchangeResult:
-        """Of all its exchanges, as if they were one."""
-        assert self.last and self.summed
-        refused = {name: why for name, why in self.refused.items() if name not in self.summed.accepted}
-        return replace(self.summed, spent=self.last.spent, invited=len(self.cohort), refused=refused)
-
-    def clear(
-        self, bits: int, check: Callable[[ModularVector], None] = lambda _lanes: None
-    ) -> Generator[Request, ExchangeResult, ModularVector]:
-        """Each device's lanes are read, and added in lanes of `bits`."""
-        total = replace(self.shape, bits=bits).zeros()
+        total = replace(shape, bits=scheme.bits if stands_in else 32).zeros()
 
         def take(_name: str, answer: bytes) -> None:
-            check(lanes := self.shape.unpack(answer))
-            total.add(total.shape.of(*lanes.signed()))
+            vector = shape.unpack(answer)
+            if isinstance(scheme, DpMean) and not stands_in:
+                scheme.check(vector)
+            total.add(total.shape.of(*vector.signed()))
 
-        self.summed = yield from self._work(take)
+        self.summed = await self._work(take)
         self.before_release(self.summed.accepted)
+        if isinstance(scheme, DpMean) and scheme.noise == "shared":  # as the devices' shares would add up
+            scheme.with_noise(total, least_summed(len(self.summed.accepted)) / len(self.summed.accepted))
         return total
 
-    def masked(self, authenticator: Authenticator) -> Generator[Request, ExchangeResult, ModularVector]:
-        secure = SecAggServer(authenticator, self._terms(), self.shape)
-        yield from self._work(secure.take_offer)
-        try:
-            secure.admit(self.needed)
-        finally:
-            self.refused |= secure.unwilling
-        for turn in secure.turns():
-            if turn.step == "reveal":
-                self.before_release(secure.summed)
-            step = ProtocolStep(turn.step, _STEP_BYTES + self.shape.packed_bytes * (turn.step == "mask"))
-            outcome = yield from self._ask(turn.names, Order(step, None, 0), turn.take, turn.payload)
-            self.summed = outcome if turn.step == "mask" else self.summed
-        return secure.total()
-
-    def encrypted(
-        self, authenticator: Authenticator, holder: str
-    ) -> Generator[Request, ExchangeResult, ModularVector]:
-        def lock(answer: bytes) -> tuple[AdvertisedKey, EncryptedSum]:
-            (offer := read(AdvertisedKey, answer)).verify(authenticator, self._terms())
-            return offer, EncryptedSum(offer.key, self.shape, len(self.cohort))
-
-        offer, total = yield from self._from_holder(
-            holder, ProtocolStep("lock", MAX_KEY_BYTES), self.order.to_bytes(), lock
+    async def _work(self, take: Callable[[str, bytes], None], payload: bytes = b"") -> ExchangeResult:
+        """The step in which the cohort does the order's work."""
+        answers = await self._step(self.cohort, self.order, take, lambda _: payload)
+        require_quorum(
+            len(answers.accepted), max(self.needed, self.is_refused), len(self.cohort), self.refused
         )
-        payload = write((offer, len(self.cohort)))
-        self.summed = yield from self._work(lambda _name, answer: total.add(answer), payload)
-        self.before_release(self.summed.accepted)
-        step = ProtocolStep("unlock", MAX_CIPHERTEXT_BYTES * total.ciphertexts)
-        return (yield from self._from_holder(holder, step, total.payload(), total.lanes_of))
+        return answers
 
-    def _from_holder(
-        self, holder: str, step: ProtocolStep, payload: bytes, opened: Callable[[bytes], T]
-    ) -> Generator[Request, ExchangeResult, T]:
-        answers: list[T] = []
-        order = Order(step, None, 0)
-        yield from self._ask(
-            [holder], order, lambda _, answer: answers.append(opened(answer)), lambda _: payload
-        )
-        if not answers:
-            raise TooFew("the key's holder did not do its part")
-        return answers[0]
-
-    def _work(
-        self, take: Callable[[str, bytes], None], payload: bytes = b""
-    ) -> Generator[Request, ExchangeResult, ExchangeResult]:
-        outcome = yield from self._ask(self.cohort, self.order, take, lambda _: payload)
-        if len(outcome.accepted) < self.needed or self.is_refused:
-            needed, got = max(self.needed, 1), len(outcome.accepted)
-            raise TooFew(f"it needs {needed} of its {len(self.cohort)} devices and got {got}")
-        return outcome
-
-    def _ask(
+    async def _step(
         self,
         names: Collection[str],
         order: Order,
         take: Callable[[str, bytes], None],
         payload: Callable[[str], bytes],
-    ) -> Generator[Request, ExchangeResult, ExchangeResult]:
-        whom = ClientSampler(Audience.NAMED, len(names), frozenset(names).__contains__)
-        self.last = yield replace(self.call, whom=whom, script=Script(order, take, payload, self.needed))
-        self.refused |= self.last.refused
-        return self.last
+    ) -> ExchangeResult:
+        request = Request(
+            self.query,
+            sorted(names),
+            order,
+            lambda name, answer: take(name, answer.opaque),
+            payload=payload,
+            needed=self.needed,
+            quorum=self.query.quorum_of(len(names)),
+        )
+        answers = await self.transport.exchange(request)
+        await self.transport.in_background()
+        self.refused |= answers.refused
+        return answers
+
+    @property
+    def _shape(self) -> VectorShape:
+        assert self.order.privacy
+        return self.order.privacy.scheme.shape(self.order.work, self.query.assets.bundle)
 
     def _terms(self) -> bytes:
-        return terms_of(self.order.to_bytes(), self.call.assets.blobs, self.call.collect.model.weights)
+        return terms_of(self.order.to_bytes(), self.query.assets.blobs, self.query.aggregation.model.weights)
+
+
+class SecAggSum(ClearSum):
+    """Secure aggregation (SecAgg, Bonawitz et al. 2017): masks hide each vector, and cancel in the total."""
+
+    name = "masked"
+
+    async def total(self) -> ModularVector:
+        assert self.transport.authenticator
+        server = SecAggServer(self.transport.authenticator, self._terms(), self._shape)
+        await self._work(server.take_offer)
+        try:
+            server.admit(self.needed)
+        finally:
+            self.refused |= server.unwilling
+        for turn in server.turns():
+            if turn.step == "reveal":
+                self.before_release(server.summed)
+            step = ProtocolStep(turn.step, _STEP_BYTES + self._shape.packed_bytes * (turn.step == "mask"))
+            answers = await self._step(turn.names, Order(step, None, 0), turn.take, turn.payload)
+            self.summed = answers if turn.step == "mask" else self.summed
+        return server.total()
+
+
+class HomomorphicSum(ClearSum):
+    """Devices encrypt their vectors for the key's holder, which decrypts only the total."""
+
+    name = "encrypted"
+
+    async def total(self) -> ModularVector:
+        def lock(answer: bytes) -> tuple[AdvertisedKey, EncryptedSum]:
+            assert self.transport.authenticator
+            (key := read(AdvertisedKey, answer)).verify(self.transport.authenticator, self._terms())
+            return key, EncryptedSum(key.key, self._shape, len(self.cohort))
+
+        key, total = await self._ask_holder(ProtocolStep("lock", MAX_KEY_BYTES), self.order.to_bytes(), lock)
+        self.summed = await self._work(
+            lambda _name, answer: total.add(answer), write((key, len(self.cohort)))
+        )
+        self.before_release(self.summed.accepted)
+        step = ProtocolStep("unlock", MAX_CIPHERTEXT_BYTES * total.ciphertexts)
+        return await self._ask_holder(step, total.payload(), total.lanes_of)
+
+    async def _ask_holder(self, step: ProtocolStep, payload: bytes, opened: Callable[[bytes], T]) -> T:
+        holder, answers = self.query.task.privacy.key_holder, list[T]()
+        assert holder
+        order = Order(step, None, 0)
+        await self._step([holder], order, lambda _, answer: answers.append(opened(answer)), lambda _: payload)
+        if not answers:
+            raise TooFew("the key's holder did not do its part")
+        return answers[0]

@@ -1,20 +1,21 @@
-"""A whole run: open the folder, lead the rounds through some driver, and leave the finished files."""
+"""A whole run: open its folder, drive a coordinator over MQTT, and leave the finished files."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..experiment import Prepared, RunFolder, Summary, TaskLike, finish_run, load_task, prepare
-from ..experiment.live import read_devices, writing_status
+from ..experiment import OnRound, Prepared, RunFolder, Summary, TaskLike, finish_run, load_task, prepare
+from ..experiment.live import StatusWriter, read_devices, writing_status
 from ..foundation import FedlingError, PathLike, locked
-from ..protocol import Broker, Identity, Keys, MqttDriver
-from ..protocol.identity import COORDINATOR, WORKERS, issue_card, worker_name
+from ..protocol import Broker, Identity, MqttDriver
+from ..protocol.identity import COORDINATOR
 from .client_registry import Revoked
 from .coordinator import Coordinator
 from .fleet import Fleet
 from .status import StatusCollector
-from .training import OnRound, Training
-from .workers.worker import Worker
+from .training import Training
 
 log = logging.getLogger(__name__)
 
@@ -41,105 +42,69 @@ def serve(
     if (kind := task.topology.kind) != "central":
         raise FedlingError(f"A {kind} task has no coordinator. Run `fedling peer` on each of its machines.")
     if fleet and not broker:
-        opened = Fleet.open(fleet)
-        who, revoked = opened.identity(COORDINATOR), opened.revocations()
-        address = who.broker
-        revoked()  # a damaged list stops the run here
+        identity, revoked = enrolled_coordinator(fleet)
     elif broker and not fleet:
-        who = address = Broker.on_loopback(broker)
-        revoked = frozenset
+        identity, revoked = Identity.unenrolled(COORDINATOR, Broker.on_loopback(broker)), frozenset
     else:
         raise FedlingError("Give the coordinator either a fleet's folder or a broker's address.")
-
-    def drive(node: Coordinator) -> None:
-        MqttDriver(address, [node], wait=wait).run()
-
-    return lead(
-        prepare(task, bundle),
-        Path(out),
-        who,
-        drive,
-        on_round,
-        revoked=revoked,
-        on_finish=on_finish,
-        stay=stay,
-    )
+    with open_run(prepare(task, bundle), Path(out), on_round) as run:
+        MqttDriver(identity.broker, [run.coordinator(identity, revoked=revoked)], wait=wait).run()
+        summary = run.finish()
+        if on_finish:
+            on_finish(summary)
+        if stay:
+            log.info("Staying, to hand this model to devices that come later.")
+            MqttDriver(
+                identity.broker, [run.coordinator(identity, revoked=revoked, stay=True)], wait=wait
+            ).run()
+    return summary
 
 
-def lead(
-    prepared: Prepared,
-    out: Path,
-    who: Identity | Broker,
-    drive: Callable[[Coordinator], None],
-    on_round: OnRound | None = None,
-    *,
-    fleet_size: int | None = None,
-    data_fingerprint: dict[str, str] | None = None,
-    revoked: Revoked = frozenset,
-    on_finish: Callable[[Summary], None] | None = None,
-    stay: bool = False,
-) -> Summary:
-    """Given only a broker, the coordinator is not enrolled and keeps its keys in the run's folder."""
-
-    watch = StatusCollector()
-
-    def coordinate(training: Training) -> None:
-        identity = who if isinstance(who, Identity) else Identity(COORDINATOR, RunFolder(out).keys(), who)
-        drive(coordinator := Coordinator(training, identity, fleet_size, revoked, watch))
-        training.commit(coordinator.spent())
-
-    return run_training(prepared, out, coordinate, on_round, data_fingerprint, on_finish, stay, watch)
+def enrolled_coordinator(fleet: PathLike) -> tuple[Identity, Revoked]:
+    opened = Fleet.open(fleet)
+    identity, revoked = opened.identity(COORDINATOR), opened.revocations()
+    revoked()  # a damaged list stops the run here
+    return identity, revoked
 
 
-def run_training(
-    prepared: Prepared,
-    out: Path,
-    drive: Callable[[Training], None],
-    on_round: OnRound | None = None,
-    data_fingerprint: dict[str, str] | None = None,
-    on_finish: Callable[[Summary], None] | None = None,
-    stay: bool = False,
-    watch: StatusCollector | None = None,
-) -> Summary:
+@dataclass(frozen=True)
+class OpenRun:
+    """A run whose folder this process has locked, and whose live files it keeps current."""
+
+    training: Training
+    _prepared: Prepared
+    _folder: RunFolder
+    _status: StatusCollector
+    _status_writer: StatusWriter
+
+    def coordinator(
+        self,
+        identity: Identity,
+        fleet_size: int | None = None,
+        revoked: Revoked = frozenset,
+        stay: bool = False,
+    ) -> Coordinator:
+        return Coordinator(
+            self.training, self._folder.lasting(identity), fleet_size, revoked, self._status, stay=stay
+        )
+
+    def finish(self) -> Summary:
+        """Once the training has run: store its last costs, and write the model's files and the summary."""
+        self.training.commit()
+        self._status_writer.list_devices()
+        return finish_run(self._folder, self._prepared, self.training.checkpoint)
+
+
+@contextlib.contextmanager
+def open_run(
+    prepared: Prepared, out: Path, on_round: OnRound | None, data_fingerprint: dict[str, str] | None = None
+) -> Iterator[OpenRun]:
+    """Start or resume the run in `out`. A simulation also gives the fingerprint of its devices' data."""
     folder, process = RunFolder(out), prepared.task.process()
     with locked(out, "coordinator"):
-        fingerprint = prepared.fingerprint() | (data_fingerprint or {})
-        training, watch = (
-            Training(prepared, process, folder, fingerprint, on_round),
-            watch or StatusCollector(),
+        training = Training(
+            prepared, process, folder, prepared.fingerprint() | (data_fingerprint or {}), on_round
         )
-        watch.begin(training, read_devices(out))
-        with writing_status(out, watch.live, watch.devices) as signal:
-            drive(training)
-            signal.list_devices()
-            summary = finish_run(folder, prepared, training.checkpoint)
-            if on_finish:
-                on_finish(summary)
-            if stay:
-                log.info("Staying, to hand this model to devices that come later.")
-                watch.staying = True
-                drive(Training(prepared, process, folder, fingerprint, stay=True))
-        return summary
-
-
-def run_worker(
-    *,
-    identity: PathLike | None = None,
-    broker: str | None = None,
-    number: int | None = None,
-    once: bool = False,
-    wait: bool = False,
-) -> None:
-    """Add up a shard of each round. Give an `identity` file or, on loopback, a `broker` and a `number`."""
-    if identity and not (broker or number):
-        who = Identity.load(identity)
-    elif broker and number and not identity:
-        keys, name = Keys.generate(), worker_name(number)
-        who = Identity(name, keys, Broker.on_loopback(broker), card=issue_card(keys, name, keys))
-    else:
-        raise FedlingError("Give a worker either its identity file, or a broker and a number.")
-    if who.name not in WORKERS:
-        raise FedlingError(
-            f"{who.name!r} is not a worker. `fedling fleet enroll DIR --workers N` enrols them."
-        )
-    MqttDriver(who.broker, [Worker(who, once=once)], wait=wait).run()
+        status = StatusCollector(training, read_devices(out))
+        with writing_status(out, status.live, status.devices) as writer:
+            yield OpenRun(training, prepared, folder, status, writer)

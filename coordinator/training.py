@@ -1,64 +1,66 @@
-"""The run as one federated computation: scale the features, then train, commit and evaluate each round."""
+"""The run as one federated computation: scale the features, then train, record and evaluate each round."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..experiment.preparation import Prepared
-from ..experiment.run_folder import RoundRecord, RunFolder
+from ..experiment import OnRound, Prepared, RoundRecord, RunFolder, Task
+from ..experiment.recorder import ModelRecorder
+from ..experiment.run_folder import Checkpoint
 from ..federated import (
-    Accumulator,
-    Aggregate,
     AggregateRequest,
     Aggregator,
     ClientWork,
     Evaluate,
     FeatureMoments,
     LearningProcess,
-    Order,
+    LearningState,
     StoreModel,
     WeightedMean,
-    federated_aggregate,
-    federated_broadcast,
-    federated_map,
-    federated_value,
 )
+from ..federated.aggregation import Aggregate
 from ..federated.assets import Assets
 from ..federated.clustering import ByDevice, DataSketch, HardwareClass
+from ..federated.operators import execute
 from ..federated.private.dp_mean import Scores
 from ..federated.spread import Spread, from_unit, main_metric
 from ..federated.work import Score
 from ..foundation import FedlingError
+from ..ledger.writer import LedgerRound
 from ..models.data import feature_moments, scaling_from
 from ..privacy.release import BudgetSpent
-from ..protocol import Identity
-from ..protocol.messages import Card
-from ..protocol.peer_certificates import PeerCertificates
 from ..quantization import Model, RoundInfo
 from .anomaly_scores import AnomalyScores
-from .beginning import first_checkpoint
 from .clusters import each_cluster, with_devices
-from .ledger_writer import LedgerWriter
-from .private_sum import Guardian
-from .transport import MAX_SURVEY, Audience, ClientSampler, ExchangeResult, NobodyAnswered, Request, RunCost
+from .delivery import Offer, deliver
+from .dp import DpSum
+from .fedbuff import BufferedSum
+from .plain_sum import PlainSum
+from .private_sum import PrivateSum
+from .rounds import RoundResult, Summation, collect
+from .sampling import MAX_SURVEY, ClientSampler
+from .transport import Query, RunCost, Transport
 
 log = logging.getLogger(__name__)
 
-MAX_DEFAULT_EVALUATIONS = 50
-MAX_HELD_UPDATES = 64
-PILOT_DEVICES = 24  # that go first where a cohort is larger
 PLACING_ROUNDS = 10  # between looks for devices that are in no cluster yet
+UNPLACED_S = 1.5  # between such looks, while no device that is online is in a cluster
+REVISIT_S = 600.0  # between tries at handing the final model to a device that did not take it
 
-# Told of each finished round. Returning True ends the run there.
-OnRound = Callable[[RoundRecord], bool | None]
+
+class _NobodyAnswered(Exception):
+    """Ends an algorithm's round, where it awaits an aggregate of no devices."""
 
 
 class Training:
+    """One run of a task, new or resumed. A transport awaits its `run`."""
+
+    _transport: Transport
+
     def __init__(
         self,
         prepared: Prepared,
@@ -66,127 +68,46 @@ class Training:
         folder: RunFolder | None,
         fingerprint: dict[str, str],
         on_round: OnRound | None = None,
-        *,
-        stay: bool = False,
     ) -> None:
-        """Start or resume. Without a folder nothing is stored, which suits benchmarks.
-
-        With `stay` it never trains or ends, and hands its model to each device that comes.
-        """
-        self.task = prepared.task
-        self.settings = prepared.task.training
-        self.folder = folder
-        self._stay = stay
-        self._prepared, self._process, self._on_round = prepared, process, on_round
-        self._participation = 1.0
-        self._whom = ClientSampler(Audience.DRAW, self.settings.devices_per_round)
-        self._outcomes: list[tuple[ClientWork, ExchangeResult]] = []  # since the last round
-
-        stored = folder.resume(fingerprint) if folder else None
-        self.checkpoint = stored or first_checkpoint(prepared, process, fingerprint)
-        self.assets = Assets(self.checkpoint.assets)
-        if stored:
-            self.checkpoint = stored.with_models(lambda model: model.restored(self.assets.basis))
-        self._setting = self.assets.setting(self._pace)
-        self._is_private = self.task.privacy.hides_participants
-        self._guardian = (
-            Guardian(self.task, process.aggregator, folder, self.checkpoint.round)
-            if self.task.privacy.is_on
-            else None
+        """Without a folder nothing is stored, which suits benchmarks."""
+        self.task, self.folder, self._prepared, self._process = prepared.task, folder, prepared, process
+        self.recorder = ModelRecorder(
+            folder, self.task, fingerprint, lambda: prepared.start(process), on_round
         )
-        self.ledger = LedgerWriter(folder, self.checkpoint.head, anonymous=self._is_private)
         self.anomaly_scores = AnomalyScores(
             self.task.aggregation, folder and folder.path, self.checkpoint.round
         )
-        history = folder.history() if folder else []
-        self.last_record = next((record for record in history if record.round == self.checkpoint.round), None)
-        self._losses = [record.metrics.get("loss") for record in history if record.metrics]
-        self._calls = self._all_calls()
-
-    def sign_as(self, identity: Identity, cards: Mapping[bytes, Card]) -> None:
-        """For a driver that reaches devices by messages."""
-        self.ledger.sign_as(identity, cards)
-        if self._guardian:
-            self._guardian.authenticator = PeerCertificates(identity)
-
-    def open(self, call: Request, participation: float) -> tuple[Order, Accumulator]:
-        """Both halves of a call's aggregator, for one attempt at it."""
-        if call.script:
-            return call.script.order, cast(Accumulator, call.script)
-        collect, layout = call.collect, self.assets.basis.layout
-        accumulator = collect.aggregator.zero(collect.state, layout)
-        if collect.work.makes_update:
-            self._participation, accumulator = (
-                participation,
-                self.anomaly_scores.screening(accumulator, layout, collect.model),
-            )
-        upload = collect.aggregator.upload(collect.state, layout, self._pace())
-        return collect.order(self.settings.seed, upload), accumulator
-
-    def needs_pilot(self, accumulator: Accumulator, devices: int) -> bool:
-        """Whether a few devices should go first, so that the aggregator need not hold every update."""
-        holds_once = not (accumulator.streams or self.task.aggregation.is_robust or self._guardian)
-        return holds_once and devices > MAX_HELD_UPDATES
-
-    def advance(self, outcome: ExchangeResult | None) -> Request | None:
-        """Run on to the next exchange, or to the end."""
-        try:
-            return self._calls.send(outcome) if outcome else next(self._calls)
-        except StopIteration:
-            return None
-
-    def _all_calls(self) -> Generator[Request, ExchangeResult, None]:
-        computation, answer = self._run(), None
-        while True:
-            try:
-                collect = (
-                    computation.throw(answer) if isinstance(answer, Exception) else computation.send(answer)
-                )
-            except StopIteration:
-                return
-            if not isinstance(collect, AggregateRequest):
-                raise FedlingError("An algorithm may await only Fedling's federated operators.")
-            try:
-                answer = (yield from self._calls_for(collect)) or NobodyAnswered()
-            except BudgetSpent as spent:
-                answer = spent
-
-    def _calls_for(self, collect: AggregateRequest) -> Generator[Request, ExchangeResult, Aggregate | None]:
-        # An evaluation draws the next round's cohort, which needs that model in any case.
-        number, accepted_rounds = self.checkpoint.round + 1, self.checkpoint.accepted_rounds
-        head, dropped = self.ledger.head, self.anomaly_scores.dropped()
-        call = Request(number, collect, self.assets, self._whom, accepted_rounds, head, dropped)
-        if self._guardian and not isinstance(collect.work, StoreModel):
-            guarded = yield from self._guardian.conduct(call)
-            outcome, aggregate = guarded.outcome, guarded.aggregate
-            if collect.work.makes_update:
-                self._participation = guarded.participation
-        else:
-            outcome = yield call
-            aggregate = outcome.accumulator.report() if outcome.accumulator else None
-        self._outcomes.append((collect.work, outcome))
-        return aggregate
-
-    def commit(self, spent: RunCost | None = None, **changes: object) -> None:
-        spent = spent or (self._outcomes[-1][1].spent if self._outcomes else None)
-        self.checkpoint = msgspec.structs.replace(
-            self.checkpoint,
-            privacy=self._guardian and self._guardian.spent(),
-            **(vars(spent) if spent else {}),
-            **changes,
+        self._summation = _summation_for(
+            self.task, process, self.anomaly_scores, folder, self.checkpoint.round
         )
-        if self.folder:
-            self.folder.commit(self.checkpoint.with_models(lambda model: model.slimmed(self.assets.basis)))
+        self._losses = [
+            one.metrics.get("loss") for one in (folder.history() if folder else ()) if one.metrics
+        ]
+        self.trouble = ""  # why the round in hand was last tried again
 
-    async def _run(self) -> None:
-        settings = self.settings
-        while self._stay:  # with clusters, each gets its turn
-            await self._deliver(Audience.NEWCOMERS)
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.recorder.checkpoint
+
+    @property
+    def assets(self) -> Assets:
+        return self.recorder.assets
+
+    @property
+    def stored_cost(self) -> RunCost:
+        return RunCost(self.checkpoint.bytes, self.checkpoint.first_download_bytes, self.checkpoint.elapsed_s)
+
+    def commit(self, **changes: Any) -> None:
+        """Store the checkpoint with these changes, and with all that the run has spent so far."""
+        self.recorder.commit(**self._spending(), **changes)
+
+    async def run(self, transport: Transport) -> None:
+        self._transport, settings, recorder = transport, self.task.training, self.recorder
         if self.checkpoint.rolled_back and settings.deliver_every != 0:
-            await self._deliver(Audience.ALL)
+            await self._deliver()
         if self.task.data.standardize and not self.checkpoint.scaled:
             await self._standardize()
-        every = settings.evaluate_every or math.ceil(settings.rounds / MAX_DEFAULT_EVALUATIONS)
+        is_free = self._prepared.test is not None or not self._summation.spends_budget  # to evaluate
         while self.checkpoint.round < settings.rounds and not self._has_stalled():
             if settings.clusters and self.checkpoint.round % PLACING_ROUNDS == 0:
                 await self._place_devices()
@@ -199,142 +120,157 @@ class Training:
                     ) from None
                 log.info("Stopping after round %d: the privacy budget is spent.", self.checkpoint.round)
                 break
-            is_free = self._prepared.test is not None or not self._is_private
-            if (is_free and self.checkpoint.round % every == 0) or self.checkpoint.round == settings.rounds:
+            if (
+                is_free and recorder.is_evaluated(self.checkpoint.round)
+            ) or self.checkpoint.round == settings.rounds:
                 await self._evaluate()
-            if self._on_round and self.last_record and self._on_round(self.last_record):
+            if recorder.report():
                 break
             if settings.deliver_every and self.checkpoint.round % settings.deliver_every == 0:
-                await self._deliver(Audience.ALL)
-        if self.last_record is None or not self.last_record.metrics:
+                await self._deliver()
+        if recorder.last is None or not recorder.last.metrics:
             await self._evaluate()
         if not self.checkpoint.delivered and settings.deliver_every != 0:
-            await self._deliver(Audience.ALL)
-        if not (self.checkpoint.polled or self._is_private):
+            await self._deliver()
+        if not (self.checkpoint.polled or self._summation.spends_budget):
             await self._measure_spread()
+
+    async def stay(self, transport: Transport) -> None:
+        """Hand the model to each device that comes, for ever."""
+        self._transport = transport
+        while True:
+            offered, until_s = set[Offer](), transport.now_s + REVISIT_S
+            while transport.now_s < until_s:
+                await self._offer_models(offered)
+                await transport.next_change(until_s)
+
+    async def _train_one_round(self) -> None:
+        states, measured, results = list(self.checkpoint.states), [], list[RoundResult]()
+        sample = ClientSampler(self.task.training.devices_per_round)
+        while not measured:
+            for cluster, sampler in enumerate(each_cluster(self.checkpoint, sample)):
+                with contextlib.suppress(_NobodyAnswered):
+                    states[cluster], measurements = await self._next_state(states[cluster], sampler, results)
+                    measured.append(measurements)
+            if not (measured or await self._place_devices()):  # all who are online are in no cluster
+                await self._transport.next_change(self._transport.now_s + UNPLACED_S)
+                await self._transport.in_background()
+            states += self.checkpoint.states[len(states) :]
+        self._finish_round(states, measured, results)
+
+    async def _next_state(
+        self, state: LearningState, sampler: ClientSampler, results: list[RoundResult]
+    ) -> tuple[LearningState, dict[str, Any]]:
+        """Run the task's algorithm for one round. Its sums of updates are added to `results`."""
+
+        async def aggregate(aggregation: AggregateRequest) -> Aggregate:
+            result = await self._collect(aggregation, sampler)
+            if result.aggregate is None:
+                raise _NobodyAnswered
+            if aggregation.work.makes_update:
+                results.append(result)
+            return result.aggregate
+
+        context = self.assets.setting(lambda: self._info(results[-1].participation if results else 1.0))
+        return await execute(self._process.next(state, context), aggregate)
+
+    def _finish_round(
+        self, states: list[LearningState], measured: list[dict[str, Any]], results: list[RoundResult]
+    ) -> None:
+        before, transport = self.checkpoint, self._transport
+        accepted = {name: round for result in results for name, round in result.accepted.items()}
+        losses = [loss for one in measured if math.isfinite(loss := one.pop("train_loss", math.nan))]
+        clipped = [name for one in measured for name in one.pop("clipped", [])]
+        record = RoundRecord(
+            round=before.round + 1,
+            invited=sum(result.invited for result in results),
+            updates=len(accepted),
+            refused={name: why for result in results for name, why in result.refused.items()},
+            clipped=clipped,
+            train_loss=float(np.mean(losses)) if losses else None,
+            measurements=_plain(measured[0] if len(measured) == 1 else {"clusters": measured}),
+            **self._spending(),
+        )
+        fleet_size = len(before.accepted_rounds.keys() | accepted)
+        self.anomaly_scores.close_round(record.round, fleet_size, self.task.training.buffer or 0)
+        entry = LedgerRound(
+            transport.identity,
+            transport.cards,
+            models=[state.model.digest for state in states],
+            receipts=[receipt for result in results for receipt in result.receipts.values()],
+            start=[state.model.digest for state in before.states],
+        )
+        self.recorder.finish_round(record, before.after(record, states, accepted), entry)
+        self.trouble = ""
+        if self.folder:
+            self.folder.keep_round(record.round)
 
     def _has_stalled(self) -> bool:
         losses = [math.inf if loss is None else loss for loss in self._losses]
-        patience = self.settings.patience
+        patience = self.task.training.patience
         if stalled := bool(patience and losses and len(losses) - 1 - losses.index(min(losses)) >= patience):
             log.info("Stopping early: the loss has not improved in %d evaluations.", patience)
         return stalled
 
-    async def _deliver(self, audience: Audience) -> None:
-        await self._sum(StoreModel(), audience)
-        if audience is Audience.ALL:
-            self.commit(delivered=True, rolled_back=False)
-        self._outcomes = self._outcomes[-1:]
-
     async def _standardize(self) -> None:
-        model, signature = self.checkpoint.state.model, self.assets.bundle.signature
-        if self._is_private and self._prepared.test:  # which costs the devices nothing
+        signature = self.assets.bundle.signature
+        if self._summation.spends_budget and self._prepared.test:  # which costs the devices nothing
             moments = feature_moments(self._prepared.test, signature)
         else:
-            aggregator = WeightedMean() if self._guardian else self.task.aggregation.for_moments(signature)
-            moments = (
-                await self._ask(FeatureMoments(), model, ClientSampler(Audience.DRAW), aggregator)
-            ).sums
-        scaling = scaling_from(moments, signature)
-        self.assets = self.assets.with_preprocessing(
-            msgspec.structs.replace(self.assets.preprocessing, scaling=scaling)
+            bounded = self.task.aggregation.for_moments(signature) if self._summation.sees_results else None
+            result = await self._ask(FeatureMoments(), self.checkpoint.state.model, ClientSampler(), bounded)
+            assert result.aggregate
+            moments = result.aggregate.sums
+        preprocessing = msgspec.structs.replace(
+            self.assets.preprocessing, scaling=scaling_from(moments, signature)
         )
+        self.recorder.assets = self.assets.with_preprocessing(preprocessing)
         self.commit(assets=self.assets.blobs, scaled=True)
 
-    async def _place_devices(self) -> None:
-        """All sketches are of the first model, so that a late device's can be set beside the others."""
-        by_hardware = self.settings.clusters == "hardware"
-        first = first_checkpoint(self._prepared, self._process, {}).state.model
-        work = HardwareClass() if by_hardware else DataSketch(self.settings.learning_rate)
-        with contextlib.suppress(NobodyAnswered):
-            while True:
-                whom = ClientSampler(Audience.DRAW)
-                if self.checkpoint.cluster_of:
-                    whom = ClientSampler(
-                        Audience.POLL, among=lambda name: name not in self.checkpoint.cluster_of
-                    )
-                sketches = (await self._ask(work, first, whom, ByDevice())).measurements
-                self.checkpoint = with_devices(
-                    self.checkpoint, sketches, by_hardware, self.settings.cluster_count
+    async def _place_devices(self) -> bool:
+        """Put new devices in clusters. Returns whether there were any."""
+        settings, placed = self.task.training, len(self.checkpoint.cluster_of)
+        by_hardware = settings.clusters == "hardware"
+        work = HardwareClass() if by_hardware else DataSketch(settings.learning_rate)
+        # All sketches are of the first model, so that a late device's can be set beside the others.
+        first = self._prepared.start(self._process)[1].model
+        unplaced = ClientSampler(
+            among=lambda name: name not in self.checkpoint.cluster_of, needs_quorum=False
+        )
+        while True:
+            sampler = unplaced if self.checkpoint.cluster_of else ClientSampler()
+            result = await self._ask(work, first, sampler, ByDevice())
+            if result.aggregate:
+                self.recorder.checkpoint = with_devices(
+                    self.checkpoint, result.aggregate.measurements, by_hardware, settings.cluster_count
                 )
-                if self._outcomes[-1][1].invited < MAX_SURVEY:
-                    break
-
-    async def _train_one_round(self) -> None:
-        states, measured, number = list(self.checkpoint.states), [], self.checkpoint.round + 1
-        while not measured:
-            for cluster, whom in enumerate(
-                each_cluster(self.checkpoint, Audience.DRAW, self.settings.devices_per_round)
-            ):
-                self._whom = whom
-                with contextlib.suppress(NobodyAnswered):
-                    states[cluster], measurements = await self._process.next(states[cluster], self._setting)
-                    measured.append(measurements)
-            if not measured:  # all who are online are in no cluster, or are gone
-                await self._place_devices()
-        self._finish_round(number, states, measured)
-
-    def _finish_round(self, number: int, states: list[Any], measured: list[dict[str, Any]]) -> None:
-        trained = [outcome for work, outcome in self._outcomes if work.makes_update]
-        accepted = {name: round for outcome in trained for name, round in outcome.accepted.items()}
-        losses = [loss for one in measured if math.isfinite(loss := one.pop("train_loss", math.nan))]
-        clipped = [name for one in measured for name in one.pop("clipped", [])]
-        self._note(
-            RoundRecord(
-                round=number,
-                invited=sum(outcome.invited for outcome in trained),
-                updates=len(accepted),
-                refused={name: why for outcome in trained for name, why in outcome.refused.items()},
-                clipped=clipped,
-                train_loss=float(np.mean(losses)) if losses else None,
-                measurements=_plain(measured[0] if len(measured) == 1 else {"clusters": measured}),
-                **self._spending(),
-            )
-        )
-        receipts = (receipt for outcome in trained for receipt in outcome.receipts.values())
-        self.anomaly_scores.close_round(
-            number, len(self.checkpoint.accepted_rounds.keys() | accepted), self.settings.buffer or 0
-        )
-        self.commit(
-            round=number,
-            head=self.ledger.record(self.checkpoint, (state.model.digest for state in states), receipts),
-            states=states,
-            delivered=False,
-            polled=False,
-            updates=self.checkpoint.updates + len(accepted),
-            accepted_rounds={} if self._is_private else self.checkpoint.accepted_rounds | accepted,
-        )
-        self._outcomes = []
-        if self.folder:
-            self.folder.keep_round(number)
+            if result.invited < MAX_SURVEY:
+                return len(self.checkpoint.cluster_of) > placed
 
     async def _evaluate(self) -> None:
         """Measure the model that devices really hold: on the test file, or else on the devices."""
-        trainer, test, checkpoint = self.assets.trainer, self._prepared.test, self.checkpoint
-        more = {}
-        if test is not None:
-            metrics = trainer.metrics(
-                trainer.evaluate(checkpoint.state.model.weights, self.assets.preprocessing.scaled(test))
-            )
-        elif self._is_private:
+        settings, round, more = self.task.training, self.checkpoint.round, {}
+        if self._prepared.test is not None:
+            metrics = self.assets.metrics(self.checkpoint.state.model.weights, self._prepared.test)
+        elif self._summation.spends_budget:
             metrics, more = await self._noisy_metrics()
         else:
-            size = MAX_SURVEY if checkpoint.round >= self.settings.rounds else self.settings.devices_per_round
-            metrics = trainer.metrics(await self._sum(Evaluate(), Audience.DRAW, size))
-        record = self.last_record or RoundRecord(
-            round=checkpoint.round, **self._spending()
-        )  # the history was deleted
-        self._note(msgspec.structs.replace(record, metrics=metrics, measurements=record.measurements | more))
-        self._losses.append(self.last_record and self.last_record.metrics.get("loss"))
+            sampler = ClientSampler(MAX_SURVEY if round >= settings.rounds else settings.devices_per_round)
+            metrics = self.assets.trainer.metrics(await self._sum(Evaluate(), sampler))
+        record = self.recorder.last or RoundRecord(round=round, **self._spending())  # the history was deleted
+        more, privacy = record.measurements | more, self._summation.privacy_spent()
+        self.recorder.record(
+            msgspec.structs.replace(record, metrics=metrics, measurements=more, privacy=privacy)
+        )
+        self._losses.append(metrics.get("loss"))
 
     async def _noisy_metrics(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The mean over devices, each counting once; for errors, the geometric mean. Then their ranges."""
         try:
-            scores = await self._ask(
-                Scores(), self.checkpoint.state.model, ClientSampler(Audience.DRAW), WeightedMean()
-            )
+            scores = (await self._ask(Scores(), self.checkpoint.state.model, ClientSampler())).aggregate
         except BudgetSpent:
             return {}, {}
+        assert scores
         self.commit()
         places = dict(zip(self.assets.bundle.metric_names, scores.sums.tolist(), strict=True))
         margin = 1.96 * scores.measurements["deviation"]
@@ -346,41 +282,82 @@ class Training:
 
     async def _measure_spread(self) -> None:
         """Where devices would have to download the model for this, only a round's worth do."""
-        size = self.settings.devices_per_round if self.settings.deliver_every == 0 else MAX_SURVEY
-        metric = main_metric(self.assets.bundle.metric_names)
-        self.commit(
-            polled=True, spread=Spread.of(metric, await self._sum(Score(metric), Audience.POLL, size))
-        )
+        settings, metric = self.task.training, main_metric(self.assets.bundle.metric_names)
+        size = settings.devices_per_round if settings.deliver_every == 0 else MAX_SURVEY
+        counts = await self._sum(Score(metric), ClientSampler(size, needs_quorum=False))
+        self.commit(polled=True, spread=Spread.of(metric, counts))
 
-    async def _sum(self, work: ClientWork, audience: Audience, size: int = MAX_SURVEY) -> np.ndarray:
+    async def _deliver(self) -> None:
+        await self._offer_models()
+        self.commit(delivered=True, rolled_back=False)
+
+    async def _offer_models(self, earlier: set[Offer] | None = None) -> None:
+        """A device that is in no cluster yet gets the largest one's model."""
+        for model, sampler in self._clusters(ClientSampler(needs_quorum=False), unplaced=0):
+            query = await self._query(AggregateRequest(model, StoreModel(), WeightedMean()), sampler)
+            await deliver(self._transport, query, earlier)
+        await self._transport.in_background()
+
+    async def _sum(self, work: ClientWork, sampler: ClientSampler) -> np.ndarray:
         """Over all clusters, each with its own model."""
         total = np.zeros(work.sums_size(self.assets.bundle))
-        for state, whom in zip(
-            self.checkpoint.states, each_cluster(self.checkpoint, audience, size), strict=True
-        ):
-            with contextlib.suppress(NobodyAnswered):
-                total += (await self._ask(work, state.model, whom, WeightedMean())).sums
+        for model, share in self._clusters(sampler):
+            if aggregate := (await self._ask(work, model, share)).aggregate:
+                total += aggregate.sums
         return total
 
+    def _clusters(
+        self, sampler: ClientSampler, unplaced: int | None = None
+    ) -> list[tuple[Model, ClientSampler]]:
+        models = (state.model for state in self.checkpoint.states)
+        return list(zip(models, each_cluster(self.checkpoint, sampler, unplaced), strict=True))
+
     async def _ask(
-        self, work: ClientWork, model: Model, whom: ClientSampler, aggregator: Aggregator
-    ) -> Aggregate:
-        self._whom = whom
-        results = federated_map(work, federated_broadcast(federated_value(model)))
-        return (await federated_aggregate(results, aggregator)).value
+        self, work: ClientWork, model: Model, sampler: ClientSampler, aggregator: Aggregator | None = None
+    ) -> RoundResult:
+        return await self._collect(AggregateRequest(model, work, aggregator or WeightedMean()), sampler)
+
+    async def _collect(self, aggregation: AggregateRequest, sampler: ClientSampler) -> RoundResult:
+        query = await self._query(aggregation, sampler)
+        result = await collect(
+            self._transport, query, self._summation, lambda why: setattr(self, "trouble", why)
+        )
+        await self._transport.in_background()
+        return result
+
+    async def _query(self, aggregation: AggregateRequest, sampler: ClientSampler) -> Query:
+        await self._transport.in_background()  # the list of dropped devices is on disk
+        accepted_rounds, dropped = self.checkpoint.accepted_rounds, self.anomaly_scores.dropped()
+        return Query(
+            self.task,
+            self._info(),
+            self.assets,
+            aggregation,
+            sampler,
+            accepted_rounds,
+            self.recorder.head,
+            dropped,
+        )
+
+    def _info(self, participation: float = 1.0) -> RoundInfo:
+        """An evaluation counts as of the next round, and so draws the cohort that needs its model anyway."""
+        adaptive = self._process.finalizer.adaptive
+        return RoundInfo(self.checkpoint.round + 1, self.task.training.rounds, participation, adaptive)
 
     def _spending(self) -> dict[str, Any]:
-        source = self._outcomes[-1][1].spent if self._outcomes else self.checkpoint
-        return {key: getattr(source, key) for key in ("bytes", "first_download_bytes", "elapsed_s")}
+        return vars(self._transport.cost) | {"privacy": self._summation.privacy_spent()}
 
-    def _note(self, record: RoundRecord) -> None:
-        self.last_record = record = self._guardian.published(record) if self._guardian else record
-        if self.folder:
-            self.folder.record(record)
 
-    def _pace(self) -> RoundInfo:
-        adaptive = self._process.finalizer.adaptive
-        return RoundInfo(self.checkpoint.round + 1, self.settings.rounds, self._participation, adaptive)
+def _summation_for(
+    task: Task, process: LearningProcess, scores: AnomalyScores, folder: RunFolder | None, round: int
+) -> Summation:
+    if task.privacy.epsilon:
+        return DpSum(task, process.aggregator, folder, round)
+    if task.privacy.hides_updates:
+        return PrivateSum(task, process.aggregator)
+    if task.training.buffer:
+        return BufferedSum(scores.screening, task.training.buffer)
+    return PlainSum(scores.screening)
 
 
 def _plain(measurements: dict[str, Any]) -> dict[str, Any]:

@@ -1,65 +1,74 @@
-"""What the training asks of whoever reaches the devices, and what it gets back."""
+"""The interface between a run and whatever reaches its devices.
 
-import enum
-from collections.abc import Callable, Mapping, Set
+`Coordinator` implements it with signed messages, and the simulator's `DirectTransport` with function calls.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from ..federated import Accumulator, AggregateRequest, Contribution, Order
+from ..experiment import Task
+from ..federated import AggregateRequest, Contribution, Order
+from ..federated.aggregation import State
 from ..federated.assets import Assets
 from ..ledger.entries import Head, Receipt
-from ..protocol import Traffic
-
-MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery goes in turns
-
-
-class Audience(enum.Enum):
-    DRAW = enum.auto()  # a random sample, drawn again until its quorum answers
-    POLL = enum.auto()  # a random sample, asked once
-    NAMED = enum.auto()  # those of `among` that are online, asked once
-    ALL = enum.auto()  # each online device that lacks the model; none need answer
-    NEWCOMERS = enum.auto()  # the same, for ever, as they come
-
-    @property
-    def is_delivery(self) -> bool:
-        return self in (Audience.ALL, Audience.NEWCOMERS)
+from ..privacy.secagg_messages import Authenticator
+from ..protocol import Identity, Traffic
+from ..protocol.messages import Card
+from ..quantization import RoundInfo
+from .client_registry import Member
+from .sampling import ClientSampler, share_of
 
 
 @dataclass(frozen=True)
-class ClientSampler:
-    audience: Audience
-    size: int = MAX_SURVEY
-    among: Callable[[str], bool] | None = None  # if so, nobody at all may be there
-    least: int = 0  # devices that a draw waits for, whatever the quorum
-    must: str | None = None  # and one that it waits for by name
+class Query:
+    """An aggregate that the run needs, and whom to ask for it. It may take several exchanges."""
 
+    task: Task
+    info: RoundInfo
+    assets: Assets
+    aggregation: AggregateRequest
+    sampler: ClientSampler
+    accepted_rounds: Mapping[str, int]  # by device, the last round that holds its update
+    head: Head | None  # of the ledger, for devices to keep
+    dropped: Set[str]  # devices that are not to be asked
 
-@dataclass(frozen=True)
-class Script:
-    """An exchange of a private run, in place of the aggregator's. It stands in for the accumulator too."""
-
-    order: Order
-    take: Callable[[str, bytes], None]  # an answer, which it may refuse
-    payload: Callable[[str], bytes]  # for each device
-    needed: int  # answers, however few `wait_for` asks
-    streams = False
-
-    def accumulate(self, name: str, contribution: Contribution) -> None:
-        self.take(name, contribution.opaque)
+    def quorum_of(self, devices: int) -> int:
+        return share_of(self.task.training.quorum, devices)
 
 
 @dataclass(frozen=True)
 class Request:
-    """One exchange that the computation waits for."""
+    """One exchange: an order that goes to a cohort with the query's model, and what takes the answers."""
 
-    round: int
-    collect: AggregateRequest
-    assets: Assets
-    whom: ClientSampler
-    accepted_rounds: Mapping[str, int]
-    head: Head | None = None  # of the ledger
-    dropped: Set[str] = frozenset()  # devices that are not to be asked
-    is_census: bool = False  # nobody is asked: the outcome lists those who could be
-    script: Script | None = None
+    query: Query
+    cohort: Sequence[str]
+    order: Order
+    accumulate: Callable[[str, Contribution], None]  # it may raise a `Refusal`
+    merge: Callable[[State], None] | None = None  # if given, workers may add up the answers instead
+    state: State = field(default_factory=dict)  # the aggregator's, for those workers
+    payload: Callable[[str], bytes] | None = None  # for each device, in a step of a private sum
+    draw: int | None = None  # which of its round's draws the cohort is, if it is one
+    needed: int = 0  # answers that it waits for, however few `wait_for` asks
+    quorum: int = 0  # with fewer answers at its deadline, later deadlines are longer
+
+    @property
+    def enough(self) -> int:
+        """The accepted answers at which the exchange closes."""
+        wait_for = self.query.task.training.wait_for if self.order.is_training else 1
+        return max(share_of(wait_for, len(self.cohort)), self.needed)
+
+
+@dataclass
+class ExchangeResult:
+    """How the devices of one exchange have answered so far. It is final once nobody is awaited."""
+
+    invited: Sequence[str] = ()
+    awaited: set[str] = field(default_factory=set)
+    accepted: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # why, by device
+    receipts: dict[str, Receipt] = field(default_factory=dict)  # of the accepted updates, for the ledger
 
 
 @dataclass(frozen=True)
@@ -71,16 +80,38 @@ class RunCost:
     elapsed_s: float
 
 
-@dataclass(frozen=True)
-class ExchangeResult:
-    spent: RunCost
-    accumulator: Accumulator | None = None  # None when nobody answered, or nobody had to
-    invited: int = 0
-    accepted: Mapping[str, int] = field(default_factory=dict)  # the round that each was invited for
-    refused: Mapping[str, str] = field(default_factory=dict)
-    receipts: Mapping[str, Receipt] = field(default_factory=dict)  # of the accepted updates
-    online: Set[str] = frozenset()  # in a census
+class Transport(Protocol):
+    """Reaches a run's devices. It decides nothing about who is asked, or how many must answer."""
 
+    identity: Identity  # which signs the ledger
+    authenticator: Authenticator | None  # None without messages, where there is nothing to hide
+    members: dict[str, Member]  # what each device is known to hold
+    fleet_size: int | None  # known only in a simulation
+    exchanges: int  # that this process has opened
+    cards: dict[bytes, Card]  # of enrolled devices, by their keys
 
-class NobodyAnswered(Exception):
-    """Raised in the computation, where it awaits an aggregate of no devices."""
+    @property
+    def cost(self) -> RunCost: ...
+
+    @property
+    def now_s(self) -> float: ...
+
+    async def available(self, at_least: int, without: Set[str], including: Collection[str]) -> Sequence[str]:
+        """Wait for so many devices, those named among them. Returns all that could work now, sorted."""
+        ...
+
+    async def exchange(self, request: Request) -> ExchangeResult:
+        """Ask those of the cohort that are still online, and wait until the exchange closes."""
+        ...
+
+    async def start(self, request: Request) -> ExchangeResult:
+        """The same without waiting, for FedBuff. The result fills as answers come."""
+        ...
+
+    async def next_change(self, until_s: float = math.inf) -> None:
+        """Wait until a device comes online, or one of a started exchange is no longer awaited."""
+        ...
+
+    async def in_background(self) -> None:
+        """Await this before slow work. The caller then runs beside the network, until its next wait."""
+        ...

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..foundation import FedlingError, PathLike, locked
+from ..foundation import PathLike, locked
 from ..foundation.user_code import run_user_file
 from ..models.data import DataSource
-from ..protocol import Broker, Identity, Keys, MqttDriver
+from ..protocol import Identity, MqttDriver
 from ..protocol.node import Paused
 from ..protocol.topics import check_name
 from .device import Device
@@ -15,6 +15,7 @@ from .policy import EligibilityCheck, Policy, watching
 from .state_folder import StateFolder
 
 TRAINING_NICENESS = 10
+KEY_FILE = "device.key"
 
 
 def run_device(
@@ -41,7 +42,7 @@ def run_device(
     for file in allow:
         run_user_file(Path(file).absolute())
     with locked(Path(state), "device"):
-        who = with_lasting_keys(who, Path(state))
+        who = who.with_keys_in(Path(state, KEY_FILE))
         device = Device(LocalWork(who.name, source, StateFolder(Path(state))), who, once=once)
         driver = MqttDriver(who.broker, [device], wait=wait, job_niceness=TRAINING_NICENESS)
         with watching(policy, lambda reason: driver.tell(Paused(reason))):
@@ -49,16 +50,8 @@ def run_device(
 
 
 def identity_of(identity: PathLike | None, broker: str | None, name: str | None) -> Identity:
-    if identity and not (broker or name):
-        who = Identity.load(identity)
-    elif broker and name is not None and not identity:
-        who = Identity(name, Keys.generate(), Broker.on_loopback(broker))
-    else:
-        raise FedlingError("Give a device either its identity file, or a broker and a name.")
+    who = Identity.given(
+        identity, broker, name, "Give a device either its identity file, or a broker and a name."
+    )
     check_name(who.name)
     return who
-
-
-def with_lasting_keys(who: Identity, state: Path) -> Identity:
-    """A device that is not enrolled keeps its keys in its state folder."""
-    return who if who.fleet_key else Identity(who.name, Keys.kept_in(state / "device.key"), who.broker)

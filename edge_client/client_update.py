@@ -1,5 +1,6 @@
 """Doing one order on one device's data. It holds no state, so a simulation may run it anywhere."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ Perform = Callable[[ClientWork, Client], LocalResult]
 
 @dataclass(frozen=True)
 class Declined:
+    """Why a device gives no result. The coordinator is told."""
+
     reason: str
 
 
@@ -34,18 +37,23 @@ class ClientTask:
     order: Order
     weights: np.ndarray
     examples: Examples  # unscaled
-    carried: np.ndarray | None  # the remainder
-    own: np.ndarray | None  # its personal weights
     hardware: str
-    max_bytes: float
+    max_bytes: float = math.inf
+    carried: np.ndarray | None = None  # the residual of error feedback
+    own: np.ndarray | None = None  # its personal weights
 
 
 @dataclass(frozen=True)
 class EncodedResult:
+    """A result as it is sent, beside what the device keeps of the work."""
+
     coded: bytes
     examples: int
     remainder: np.ndarray | None = None
     own: np.ndarray | None = None  # new personal weights
+
+
+ClientUpdateFn = Callable[[ClientTask, Assets], EncodedResult | Declined]
 
 
 def client_update(

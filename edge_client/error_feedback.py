@@ -1,4 +1,4 @@
-"""What compression left out of a device's updates, kept until the device knows what became of them."""
+"""Error feedback: the residual that compression left out of an update is added to the device's next."""
 
 from dataclasses import dataclass, field
 

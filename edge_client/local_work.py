@@ -1,6 +1,7 @@
 """Answering one invitation: patch the model, read the data, do the work and code the result."""
 
 import contextlib
+import functools
 import logging
 import math
 import weakref
@@ -21,8 +22,8 @@ from ..protocol.keys import verify
 from ..protocol.messages import OUT_OF_TIME, Invite
 from ..protocol.peer_certificates import Verify
 from ..quantization import Model, apply_patch
-from .client_update import DIVERGED, ClientTask, Declined, EncodedResult, client_update
-from .error_feedback import ErrorFeedback
+from .client_state import ClientState
+from .client_update import DIVERGED, ClientTask, ClientUpdateFn, Declined, client_update
 from .hardware import hardware_class
 from .privacy_policy import PolicyViolation, PrivacyPolicy
 from .state_folder import StateFolder, StoredModel
@@ -48,13 +49,15 @@ class ModelCache:
 
 
 class LocalWork:
+    """A device's model, data and privacy policy, and what it makes of an invitation with them."""
+
     def __init__(
         self,
         name: str,
         data: Source,
         folder: StateFolder | None = None,
         model_cache: ModelCache | None = None,
-        update_fn: Callable[[ClientTask, Assets], EncodedResult | Declined] | None = None,
+        update_fn: ClientUpdateFn | None = None,
     ) -> None:
         """`update_fn` does the work in this device's place, as a simulation's cluster may."""
         self.name, self.hardware, self._update_fn = name, hardware_class(), update_fn
@@ -62,8 +65,7 @@ class LocalWork:
         self._whole = folder.load_model() if folder else None  # the last model that had the right hash
         self._assets = self._whole.assets if self._whole else Assets((), roomy=folder is None)
         self._model = self._whole.model if self._whole else None
-        self._carried = folder.load_remainders() if folder else ErrorFeedback()
-        self._personal = ErrorFeedback()
+        self._state = ClientState(folder.load_remainders()) if folder else ClientState()
 
     def act_as(self, identity: Identity) -> None:
         """Before the first invitation."""
@@ -124,7 +126,7 @@ class LocalWork:
     def save(self) -> None:
         """Called once the answer is on its way. A crash before costs only a snapshot and a remainder."""
         if self._folder and self._whole:
-            self._folder.save(self._whole, self._carried)
+            self._folder.save(self._whole, self._state.residuals)
 
     def _terms_of(self, order: bytes) -> bytes:
         assert self._model
@@ -191,28 +193,20 @@ class LocalWork:
         assets, held, round = self._assets, self._whole, invite.round
         assert held
         examples = self._data.read(assets.preprocessing.schema, assets.bundle.signature)
-        carried = self._carried.settle(run, invite.accepted_round)
-        # Local layers, too, go back when the update that they were trained with did not count.
-        own = self._personal.settle(run, invite.accepted_round)
-        own = held.own if own is None and invite.accepted_round else own
-        client_task = ClientTask(
-            self.name, round, order, held.model.weights, examples, carried, own, self.hardware, max_bytes
+        task = ClientTask(
+            self.name, round, order, held.model.weights, examples, self.hardware, max_bytes, own=held.own
         )
-        worked = (
-            self._update_fn(client_task, assets)
-            if self._update_fn
-            else client_update(client_task, assets, self.perform, cancelled)
+        update_fn = self._update_fn or functools.partial(
+            client_update, perform=self.perform, cancelled=cancelled
         )
+        worked = self._state.update(run, invite.accepted_round, task, assets, update_fn)
         if isinstance(worked, Declined):
             if worked.reason == DIVERGED:
                 log.error("Round %d: %s.", round, DIVERGED)
             return worked
-        if worked.remainder is not None:
-            self._carried.propose(run, round, worked.remainder)
         if isinstance(order.work, StoreModel):
             self._whole = replace(held, tuned=worked.own)
         elif worked.own is not None:
-            self._personal.propose(run, round, worked.own)
             self._whole = replace(held, own=worked.own)
         if order.work.makes_update:
             rows = f"{worked.examples} example{'' if worked.examples == 1 else 's'}"

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from ..federated.assets import Assets
@@ -11,8 +10,8 @@ from ..foundation import FedlingError, PathLike, locked
 from ..models.keras_export import final_files, tflite_metrics
 from ..models.keyboard import VOCABULARY_FILE
 from ..models.standalone import standalone_tflite
-from ..protocol import Traffic
 from .preparation import Prepared, prepare
+from .redaction import redacted
 from .run_folder import KERAS_FILES, Checkpoint, RoundRecord, RunFolder, Summary
 from .task.file import TaskLike
 
@@ -36,8 +35,7 @@ def finish_run(
     assets = Assets(checkpoint.assets)
     int8_metrics = _write_models(folder, prepared, checkpoint, assets)
     summary = _summary(prepared, checkpoint, assets, folder.history(), int8_metrics)
-    if prepared.task.privacy.hides_sample:
-        summary = _without_sample_sizes(summary)
+    summary = redacted(summary, prepared.task.privacy)
     if report:
         from .report import write_report  # which a device must not load
 
@@ -87,9 +85,7 @@ def _summary(
     model, test, schema = checkpoint.state.model, prepared.test, assets.preprocessing.schema
     metrics = history[-1].metrics if history and history[-1].round == checkpoint.round else {}
     if test and not metrics:
-        metrics = assets.trainer.metrics(
-            assets.trainer.evaluate(model.weights, assets.preprocessing.scaled(test))
-        )
+        metrics = assets.metrics(model.weights, test)
     on_devices = "the devices' held-out data" if schema.holdout else "the devices' training data"
     privacy = checkpoint.privacy
     if privacy and privacy.epsilon is not None:
@@ -119,14 +115,4 @@ def _summary(
         model_hash=model.digest.hex(),
         features=schema.features,
         classes=schema.classes,
-    )
-
-
-def _without_sample_sizes(summary: Summary) -> Summary:
-    """No count of updates, and only two digits of what grows with it."""
-    up, down, elapsed_s = (
-        float(f"{n:.2g}") for n in (summary.bytes.up, summary.bytes.down, summary.elapsed_s)
-    )
-    return msgspec.structs.replace(
-        summary, updates=0, float32_payload_bytes=0, bytes=Traffic(int(up), int(down)), elapsed_s=elapsed_s
     )

@@ -26,6 +26,8 @@ State = Literal["running", "staying", "finished", "stopped", "failed"]
 
 
 class RoundProgress(msgspec.Struct, frozen=True):
+    """How far the round in hand has come."""
+
     round: int
     doing: str
     invited: int = 0
@@ -34,6 +36,8 @@ class RoundProgress(msgspec.Struct, frozen=True):
 
 
 class LiveStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """`live.json`: what a run is doing now."""
+
     state: State = "running"
     rounds: int = 0  # that the task asks for
     progress: RoundProgress | None = None
@@ -45,6 +49,8 @@ class LiveStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class DeviceRow(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One device in `devices.json`."""
+
     name: str
     state: str = ""  # working, online, paused, offline or revoked
     hardware: str = ""
@@ -130,7 +136,7 @@ def writing_status(
             own.beat()
 
     own.beat()
-    (thread := threading.Thread(target=beat, name="beacon", daemon=True)).start()
+    (thread := threading.Thread(target=beat, name="fedling-status", daemon=True)).start()
     state, trouble = "stopped", ""
     try:
         yield own

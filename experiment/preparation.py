@@ -5,13 +5,15 @@ from pathlib import Path
 
 import msgspec
 
-from ..federated.assets import PreprocessingSpec
+from ..federated import LearningProcess, LearningState, layout_of
+from ..federated.assets import Assets, PreprocessingSpec
 from ..federated.personalization import Personalization, tensors_of
 from ..foundation import FedlingError, PathLike, digest
 from ..models.bundle import Export
 from ..models.data import Schema, read_examples, resolve_schema
 from ..models.examples import Examples
 from ..models.keras_export import ModelSource, export_source
+from ..quantization import RoundInfo
 from .task.file import TaskLike, load_task
 from .task.settings import parties
 from .task.task import Task
@@ -47,6 +49,8 @@ _FREE_KEYS = {
 
 @dataclass(frozen=True)
 class Prepared:
+    """A task with its exported model, the schema of its data and its test examples."""
+
     task: Task
     source: ModelSource | None  # None when an exported bundle stands in for it
     export: Export
@@ -63,6 +67,15 @@ class Prepared:
         return PreprocessingSpec(
             self.schema, None, Personalization(tensors, training.fine_tune_epochs, training.learning_rate)
         )
+
+    def start(self, process: LearningProcess, *, roomy: bool = True) -> tuple[Assets, LearningState]:
+        """A new run's assets and first state."""
+        export, training = self.export, self.task.training
+        origin, weights = process.distributor.origin(
+            export.weights, layout_of(export.bundle), export.fresh, training.seed
+        )
+        assets = Assets((export.bundle.to_bytes(), origin, self.preprocessing.to_bytes()), roomy)
+        return assets, process.initialize(weights, assets.setting(lambda: RoundInfo(1, training.rounds, 1.0)))
 
     def fingerprint(self) -> dict[str, str]:
         """What must stay the same for a run to resume, by a name that its user knows."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,19 @@ from ..federated import LearningState
 from ..federated.spread import Spread
 from ..foundation import FedlingError, StoredFormat, locked, write_atomically
 from ..ledger.entries import Head
-from ..protocol import Keys, Traffic
+from ..protocol import Identity, Traffic
 from ..quantization import Model
 from .earlier_rounds import EarlierRounds
 
 _RESCUE = "`fedling rollback` can take the run to an earlier round."
+_SPENDING = ("bytes", "first_download_bytes", "elapsed_s", "privacy")  # which only grows
 KERAS_FILES = ("model.keras", "model.int8.tflite")  # making them takes TensorFlow
 _FINISHED_FILES = ("summary.json", "report.html", "model.tflite", *KERAS_FILES, "clusters")
 
 
 class PrivacySpent(msgspec.Struct, frozen=True, kw_only=True):
+    """How a run protects its devices, and how much of its privacy budget is gone."""
+
     secure_aggregation: bool = False
     key_holder: str | None = None
     # The rest only with differential privacy.
@@ -37,6 +40,9 @@ class PrivacySpent(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One line of `history.jsonl`: who took part in a round, what it measured and what the run has cost."""
+
+    format: int = 1
     round: int
     invited: int = 0
     updates: int = 0
@@ -51,15 +57,22 @@ class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
     privacy: PrivacySpent | None = None
 
 
-class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+class Resumable(msgspec.Struct, frozen=True, kw_only=True):
+    """What the checkpoint of every topology holds."""
+
     run: bytes
-    fingerprint: dict[str, str]
+    fingerprint: dict[str, str]  # of the task
+    head: Head | None = None  # the last finished round's entry in the ledger
+
+
+class Checkpoint(Resumable, frozen=True, kw_only=True):
+    """All that a run needs to go on from its last finished round."""
+
     assets: tuple[bytes, ...]
     scaled: bool = False
     delivered: bool = False  # its model went to all devices that were online
     rolled_back: bool = False  # and devices have yet to be told
     round: int = 0
-    head: Head | None = None  # that round's entry in the ledger
     states: list[LearningState]  # one for each cluster; on disk, with their models slimmed
     cluster_of: dict[str, int] = {}
     centres: list[list[float]] = []
@@ -77,12 +90,29 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
         """The only one, or the largest cluster's."""
         return self.states[0]
 
+    def after(
+        self, record: RoundRecord, states: list[LearningState], accepted: Mapping[str, int]
+    ) -> "Checkpoint":
+        """Of the recorded round. `accepted` has the devices whose updates it holds, with their rounds."""
+        return msgspec.structs.replace(
+            self,
+            round=record.round,
+            states=states,
+            delivered=False,
+            polled=False,
+            accepted_rounds={**self.accepted_rounds, **accepted},
+            updates=self.updates + record.updates,
+            **{key: getattr(record, key) for key in _SPENDING},
+        )
+
     def with_models(self, change: Callable[[Model], Model]) -> "Checkpoint":
         states = [msgspec.structs.replace(state, model=change(state.model)) for state in self.states]
         return msgspec.structs.replace(self, states=states)
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """`summary.json`: the result of a finished run."""
+
     format: int = 1
     rounds: int
     parameters: int
@@ -109,6 +139,8 @@ _CHECKPOINT = StoredFormat("checkpoint", 1, Checkpoint)
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The files of one run."""
+
     path: Path
 
     @property
@@ -123,8 +155,9 @@ class RunFolder:
     def _undone(self) -> Path:
         return self.path / "undone"
 
-    def keys(self) -> Keys:
-        return Keys.kept_in(self.path / "coordinator.key")
+    def lasting(self, coordinator: Identity) -> Identity:
+        """With the keys that this folder keeps for a coordinator that is not enrolled."""
+        return coordinator.with_keys_in(self.path / "coordinator.key")
 
     def resume(self, fingerprint: dict[str, str]) -> Checkpoint | None:
         """The last finished round, if this folder holds a run of the same task."""
@@ -142,7 +175,7 @@ class RunFolder:
         except FedlingError as error:
             raise FedlingError(f"{error} {_RESCUE if self.earlier.kept() else ''}".strip()) from None
         before = checkpoint.fingerprint
-        # A key that an older Fedling did not have cannot have changed.
+        # A key that the stored run does not name, such as one added since, cannot have changed.
         if changed := [name for name, value in fingerprint.items() if before.get(name, value) != value]:
             if checkpoint.round == 0:
                 return None
@@ -184,9 +217,7 @@ class RunFolder:
             now = then = _CHECKPOINT.read(self.earlier.file(round))
             with contextlib.suppress(FedlingError, FileNotFoundError):  # which is one reason to roll back
                 now = _CHECKPOINT.read(self._checkpoint)
-            spent = {
-                key: getattr(now, key) for key in ("bytes", "first_download_bytes", "elapsed_s", "privacy")
-            }
+            spent = {key: getattr(now, key) for key in _SPENDING}
             # Under a new name, so that devices drop what they carry from the rounds that are undone.
             self.commit(msgspec.structs.replace(then, run=os.urandom(8), rolled_back=True, **spent))
             self._set_aside(round)
@@ -229,6 +260,10 @@ def _read_records(path: Path) -> dict[int, RoundRecord]:
         records = msgspec.json.Decoder(RoundRecord).decode_lines(whole_lines)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise FedlingError(f"{path} is damaged ({error}). Delete it to go on without it.") from None
+    if (newest := max((record.format for record in records), default=1)) > 1:
+        raise FedlingError(
+            f"{path} has format version {newest}, and this Fedling reads version 1. Upgrade Fedling."
+        )
     return {record.round: record for record in records}
 
 

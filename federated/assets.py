@@ -23,6 +23,8 @@ MAX_READING_BYTES = 32 * 1024 * 1024
 
 
 class PreprocessingSpec(msgspec.Struct, frozen=True, array_like=True):
+    """How a device reads and scales its data, and which layers it keeps for itself."""
+
     schema: Schema
     scaling: Scaling | None = None
     personal: Personalization | None = None
@@ -45,12 +47,8 @@ class Assets:
     roomy: bool = True  # memory is plentiful here, so interpreters may stay open
     _local: threading.local = field(default_factory=threading.local, init=False, repr=False, compare=False)
 
-    @classmethod
-    def of(cls, bundle: bytes, origin: bytes, preprocessing: PreprocessingSpec) -> "Assets":
-        return cls((bundle, origin, preprocessing.to_bytes()))
-
     def with_preprocessing(self, preprocessing: PreprocessingSpec) -> "Assets":
-        return Assets.of(self.blobs[0], self.blobs[1], preprocessing)
+        return Assets((*self.blobs[:2], preprocessing.to_bytes()))
 
     @cached_property
     def digests(self) -> tuple[bytes, ...]:
@@ -81,6 +79,10 @@ class Assets:
     def basis(self) -> ModelBasis:
         layout = layout_of(self.bundle)
         return ModelBasis(layout, decode_origin(self.blobs[1], layout))
+
+    def metrics(self, weights: np.ndarray, examples: Examples) -> dict[str, float]:
+        """The model's Keras metrics on unscaled examples."""
+        return self.trainer.metrics(self.trainer.evaluate(weights, self.preprocessing.scaled(examples)))
 
     def setting(self, pace: Callable[[], RoundInfo]) -> RoundContext:
         return RoundContext(self.basis, self._nonnegative, pace)

@@ -27,6 +27,8 @@ from .work import ClientWork, FullGradient, LocalSgd
 
 
 class LearningState(msgspec.Struct, frozen=True):
+    """All that a learning process carries from one round to the next."""
+
     weights: np.ndarray  # at full precision; what publishing rounds away is thereby carried forward
     model: Model  # as devices hold it
     distributor: State

@@ -1,12 +1,13 @@
 """Placed values and the operators between them, after TensorFlow Federated.
 
 A computation is an `async def` that runs on the server. A value at the clients is a plan, not data;
-awaiting its aggregate hands a `AggregateRequest` to its driver, which runs one exchange and
-resumes it. No event loop is involved.
+awaiting its aggregate hands an `AggregateRequest` to `execute`, whose caller asks the devices. No event loop
+is involved.
 """
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast, overload
 
 import numpy as np
@@ -28,11 +29,13 @@ MAX_GIVEN = 8192  # numbers that travel beside the model, uncompressed
 
 
 class PlacementError(FedlingError):
-    pass
+    """A value is at the server where an operator wants it at the clients, or the reverse."""
 
 
 @dataclass(frozen=True)
 class AtServer(Generic[T]):
+    """A value that the server holds."""
+
     value: T
     placement = SERVER
 
@@ -53,12 +56,12 @@ class AtClients:
 
 @dataclass(frozen=True)
 class AggregateRequest:
-    """A request for one exchange. Its answer is the `Aggregate`."""
+    """What a computation awaits: the `Aggregate` of some work on a model."""
 
     model: Model
     work: ClientWork
     aggregator: Aggregator
-    state: State
+    state: State = field(default_factory=dict)
     given: tuple[np.ndarray, ...] = ()
 
     def order(self, seed: int, upload: Upload | None, privacy: PrivacySpec | None = None) -> Order:
@@ -67,6 +70,22 @@ class AggregateRequest:
 
     def __await__(self) -> Generator["AggregateRequest", Aggregate, Aggregate]:
         return (yield self)
+
+
+async def execute(
+    computation: Coroutine[Any, Any, T], aggregate: Callable[[AggregateRequest], Awaitable[Aggregate]]
+) -> T:
+    """Run a computation to its end, with `aggregate` to answer each of its requests."""
+    answer = None
+    with contextlib.closing(computation):
+        while True:
+            try:
+                request = computation.send(answer)
+            except StopIteration as end:
+                return end.value
+            if not isinstance(request, AggregateRequest):
+                raise FedlingError("An algorithm may await only Fedling's federated operators.")
+            answer = await aggregate(request)
 
 
 def _expect(value: Any, placement: str, operator: str) -> None:

@@ -1,149 +1,122 @@
-"""The quickest driver of a training: devices are called, not messaged, and exist only once they are drawn.
+"""The transport of `wire = false`: devices are called, not messaged, and exist only once they are drawn.
 
 Work, codecs and aggregation are the real ones, and so is the resulting model. There are no signatures,
 sealing or frames, so its bytes are payloads alone.
 """
 
-import dataclasses
+import contextlib
+import copy
 import functools
+import math
 import time
-from collections.abc import Mapping
-
-import numpy as np
+from collections.abc import Collection, Mapping, Sequence, Set
 
 from ..coordinator import Training
-from ..coordinator.client_registry import draw_from_sorted
-from ..coordinator.quorum import MAX_REFUSED_ATTEMPTS, lacking, share_of, shortfall
-from ..coordinator.training import PILOT_DEVICES
-from ..coordinator.transport import Audience, ExchangeResult, Request, RunCost
-from ..edge_client.client_update import ClientTask, Declined, EncodedResult, client_update
-from ..edge_client.error_feedback import ErrorFeedback
+from ..coordinator.client_registry import Member
+from ..coordinator.transport import ExchangeResult, Query, Request, RunCost
+from ..edge_client.client_state import ClientState
+from ..edge_client.client_update import ClientTask, Declined, client_update
 from ..edge_client.hardware import hardware_class
-from ..federated import Accumulator, Order
-from ..foundation import FedlingError, Refusal
+from ..foundation import Refusal
 from ..ledger.entries import Receipt
 from ..models.data import Source
-from ..protocol import Traffic
+from ..privacy.secagg_messages import Authenticator
+from ..protocol import Identity
+from ..protocol.identity import COORDINATOR
+from ..protocol.messages import LATE, Card
 from ..quantization import PatchHistory
 from .executor import Executor
+from .virtual_network import IN_MEMORY
 
 AT_ONCE = 16  # devices, so that memory stays flat in the cohort's size
 
 
 class DirectTransport:
+    """A `Transport` whose devices are all online and answer at once, so that no coroutine ever waits."""
+
     def __init__(self, training: Training, sources: Mapping[str, Source], executor: Executor) -> None:
         self._training, self._sources, self._executor = training, sources, executor
+        self._update_fn = executor.update_fn or client_update
         self._names, self._history = sorted(sources), PatchHistory(training.assets.basis)
         self._held: dict[str, tuple[tuple[bytes, ...], bytes]] = {}  # the digests of assets and model
-        self._carried: dict[str, ErrorFeedback] = {}
-        self._own: dict[str, np.ndarray] = {}
-        self._receipts: dict[str, Receipt] = {}  # of the last cohort
-        start = training.checkpoint
-        self._bytes, self._first_bytes = Traffic(start.bytes.up, start.bytes.down), start.first_download_bytes
-        self._began_s = time.monotonic() - start.elapsed_s
+        self._states: dict[str, ClientState] = {}  # of the devices that carry anything
+        start = training.stored_cost
+        self._bytes, self._first_bytes = copy.copy(start.bytes), start.first_download_bytes
+        self._began_s = self.now_s - start.elapsed_s
+        identity = Identity.unenrolled(COORDINATOR, IN_MEMORY)
+        self.identity = training.folder.lasting(identity) if training.folder else identity
+        self.authenticator: Authenticator | None = None
+        self.members: dict[str, Member] = {}  # no device has an application to hand the model to
+        self.cards: dict[bytes, Card] = {}
+        self.fleet_size: int | None = len(sources)
+        self.exchanges = 0
 
-    def run(self) -> RunCost:
-        outcome = None
-        while call := self._training.advance(outcome):
-            outcome = ExchangeResult(self._spent()) if call.whom.audience.is_delivery else self._answer(call)
-        return self._spent()
+    def run(self) -> None:
+        with contextlib.suppress(StopIteration):
+            self._training.run(self).send(None)
 
-    def _spent(self) -> RunCost:
-        return RunCost(
-            Traffic(self._bytes.up, self._bytes.down), self._first_bytes, time.monotonic() - self._began_s
-        )
+    @property
+    def now_s(self) -> float:
+        return time.monotonic()
 
-    def _answer(self, call: Request) -> ExchangeResult:
-        settings, whom = self._training.settings, call.whom
-        names = list(filter(whom.among, self._names)) if whom.among else self._names
-        names = [name for name in names if name not in call.dropped] if call.dropped else names
-        if len(names) < whom.least:
-            raise FedlingError(lacking(whom.least, len(names)))
-        if call.is_census:
-            return ExchangeResult(self._spent(), online=frozenset(names))
-        self._history.advance(call.collect.model, {model for _, model in self._held.values()})
-        cohort, refused = [], {}
-        for attempt in range(MAX_REFUSED_ATTEMPTS):
-            if not (cohort := draw_from_sorted(names, whom.size, settings.seed, call.round, attempt)):
-                return ExchangeResult(self._spent())
-            order, accumulator = self._training.open(call, len(cohort) / len(names))
-            if self._training.needs_pilot(accumulator, len(cohort)):
-                pilot = draw_from_sorted(cohort, PILOT_DEVICES, settings.seed, attempt)
-                if len(self._ask(call, pilot, order, accumulator)) < len(pilot):
-                    collect = dataclasses.replace(call.collect, state=accumulator.report().state)
-                    order, accumulator = self._training.open(
-                        dataclasses.replace(call, collect=collect), len(cohort) / len(names)
-                    )
-            refused = self._ask(call, cohort, order, accumulator)
-            accepted = {name: call.round for name in cohort if name not in refused}
-            if whom.audience is not Audience.DRAW or len(accepted) >= share_of(settings.quorum, len(cohort)):
-                return ExchangeResult(
-                    self._spent(),
-                    accumulator if accepted else None,
-                    len(cohort),
-                    accepted,
-                    refused,
-                    self._receipts,
-                )
-        raise FedlingError(
-            f"{shortfall(call.round, settings.quorum, len(cohort), refused)} Finished rounds are kept."
-        )
+    @property
+    def cost(self) -> RunCost:
+        return RunCost(copy.copy(self._bytes), self._first_bytes, self.now_s - self._began_s)
 
-    def _ask(
-        self, call: Request, cohort: list[str], order: Order, accumulator: Accumulator
-    ) -> dict[str, str]:
-        """Returns the refusals."""
-        assets, run, refused = call.assets, self._training.checkpoint.run, {}
-        self._receipts = {}
+    async def available(self, at_least: int, without: Set[str], including: Collection[str]) -> Sequence[str]:
+        return [name for name in self._names if name not in without] if without else self._names
 
-        def work(name: str) -> tuple[EncodedResult, Receipt] | Declined:
-            examples = self._sources[name].read(assets.preprocessing.schema, assets.bundle.signature)
-            carried = (
-                self._carried[name].settle(run, call.accepted_rounds.get(name, 0))
-                if name in self._carried
-                else None
-            )
-            weights, own = call.collect.model.weights, self._own.get(name)
-            client_task = ClientTask(
-                name, call.round, order, weights, examples, carried, own, hardware_class(), np.inf
-            )
-            if isinstance(
-                worked := (self._executor.update_fn or client_update)(client_task, assets), Declined
-            ):
-                return worked
-            return worked, Receipt.unsigned(name, worked.coded, worked.examples)  # hashed on all cores
-
+    async def exchange(self, request: Request) -> ExchangeResult:
+        query, cohort, enough = request.query, request.cohort, request.enough
+        result, self.exchanges = ExchangeResult(cohort), self.exchanges + 1
+        self._history.advance(query.aggregation.model, (model for _, model in self._held.values()))
         for start in range(0, len(cohort), AT_ONCE):
             names = cohort[start : start + AT_ONCE]
-            for name, answer in zip(
-                names, self._executor.run([functools.partial(work, name) for name in names]), strict=True
-            ):
-                self._count_download(name, call)
+            answers = self._executor.run([functools.partial(self._work, request, name) for name in names])
+            for name, answer in zip(names, answers, strict=True):
+                self._count_download(name, query)
                 try:
+                    if len(result.accepted) >= enough:
+                        raise Refusal(LATE)
                     if isinstance(answer, Declined):
                         raise Refusal(answer.reason)
-                    worked, receipt = answer
-                    self._bytes.up += len(worked.coded)
-                    self._remember(name, call.round, worked)
-                    accumulator.accumulate(
-                        name, order.decode_result(worked.coded, assets.bundle, assets.basis.layout)
+                    coded, receipt = answer
+                    self._bytes.up += len(coded)
+                    assets = query.assets
+                    request.accumulate(
+                        name, request.order.decode_result(coded, assets.bundle, assets.basis.layout)
                     )
-                    self._receipts[name] = receipt
+                    result.accepted.append(name)
+                    result.receipts[name] = receipt
                 except Refusal as refusal:
-                    refused[name] = str(refusal)
-        return refused
+                    result.refused[name] = str(refusal)
+        return result
 
-    def _count_download(self, name: str, call: Request) -> None:
+    start = exchange
+
+    async def next_change(self, until_s: float = math.inf) -> None:
+        """There is nothing to wait for."""
+
+    async def in_background(self) -> None:
+        """There is no network to keep clear of."""
+
+    def _work(self, request: Request, name: str) -> tuple[bytes, Receipt] | Declined:
+        query, state = request.query, self._states.get(name) or ClientState()
+        examples = self._sources[name].read(query.assets.preprocessing.schema, query.assets.bundle.signature)
+        weights, run = query.aggregation.model.weights, self._training.checkpoint.run
+        task = ClientTask(name, query.info.round, request.order, weights, examples, hardware_class())
+        result = state.update(run, query.accepted_rounds.get(name, 0), task, query.assets, self._update_fn)
+        if state:
+            self._states[name] = state
+        if isinstance(result, Declined):
+            return result
+        return result.coded, Receipt.unsigned(name, result.coded, result.examples)  # hashed on all cores
+
+    def _count_download(self, name: str, query: Query) -> None:
         assets, model = self._held.get(name, ((), b""))
-        count = len(self._history.patch_from(model).content) + sum(map(len, call.assets.missing_from(assets)))
+        count = len(self._history.patch_from(model).content) + sum(
+            map(len, query.assets.missing_from(assets))
+        )
         self._bytes.down += count
         self._first_bytes += 0 if model else count
-        self._held[name] = call.assets.digests, call.collect.model.digest
-
-    def _remember(self, name: str, round: int, worked: EncodedResult) -> None:
-        if worked.remainder is not None:
-            self._carried.setdefault(name, ErrorFeedback()).propose(
-                self._training.checkpoint.run, round, worked.remainder
-            )
-        if worked.own is not None:
-            self._own[name] = worked.own
+        self._held[name] = query.assets.digests, query.aggregation.model.digest

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..edge_client.client_update import ClientTask, Declined, EncodedResult, client_update
+from ..edge_client.client_update import ClientTask, ClientUpdateFn, Declined, EncodedResult, client_update
 from ..federated.assets import Assets
 from ..foundation import FedlingError
 from ..foundation.user_code import run_user_file
 
 T = TypeVar("T")
 
-ClientUpdateFn = Callable[[ClientTask, Assets], EncodedResult | Declined]
 CONNECTING_S = 10
 
 

@@ -11,14 +11,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..coordinator import OnRound
 from ..edge_client.client_update import client_update
-from ..edge_client.gossip import GossipPlan, Learner, Peer, replica_store
+from ..edge_client.gossip import GossipPlan, Learner, Peer
 from ..edge_client.gossip.agent import live, rows
 from ..edge_client.gossip.endpoint import PURPOSES
 from ..edge_client.gossip.peer import PeerRound
-from ..experiment import RoundRecord, RunFolder, Summary, Task, finish_run, prepare
+from ..edge_client.gossip.recorder import GossipRecorder, metrics_of, total
+from ..edge_client.gossip.replica_store import ReplicaStore
+from ..experiment import OnRound, RoundRecord, RunFolder, Summary, Task, finish_run, prepare
 from ..experiment.live import writing_status
+from ..experiment.run_folder import Checkpoint
 from ..experiment.task.settings.gossip import MAX_PEERS
 from ..federated.spread import is_share, main_metric
 from ..foundation import FedlingError, PathLike, locked
@@ -28,8 +30,8 @@ from ..protocol import Broker, Identity, Keys, MqttDriver, Traffic
 from .attacks.adversary import Adversary
 from .executor import Executor, open_executor
 from .gossip_snapshot import SNAPSHOT, RoundReports, Snapshot, StoredPeer
-from .simulation import IN_MEMORY, check_data
-from .virtual_network import VirtualNetwork
+from .virtual_fleet import check_data
+from .virtual_network import IN_MEMORY, VirtualNetwork
 
 SNAPSHOT_S = 30.0  # all peers' weights are too much to store every round
 MAX_STALL_DEADLINES = 100
@@ -68,6 +70,8 @@ def simulate_gossip(
 
 
 class GossipSimulation:
+    """A fleet of virtual peers, whose rounds are recorded as those of one run."""
+
     def __init__(
         self,
         plan: GossipPlan,
@@ -78,16 +82,12 @@ class GossipSimulation:
         executor: Executor = Executor(),  # noqa: B008 (frozen)
         broker: Broker = IN_MEMORY,
     ) -> None:
-        self._plan, self._folder, self._on_round, self._executor = plan, folder, on_round, executor
-        stored, self._file = folder.resume(fingerprint), folder.path / "peers"
-        if stored and not self._file.exists():
+        self._plan, self._executor, self._file = plan, executor, folder.path / "peers"
+        self._recorder = GossipRecorder(folder, plan, fingerprint, on_round, self._store_peers)
+        if (stored := self._recorder.resumed) and not self._file.exists():
             raise FedlingError(f"{self._file} is missing, so this run cannot go on. Choose another folder.")
-        self.checkpoint = replica_store.first_checkpoint(plan, fingerprint)
-        if stored:
-            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.basis))
         snapshot = SNAPSHOT.read(self._file) if stored else Snapshot()
         self._tallies, self._totals = collections.defaultdict(RoundReports, snapshot.tallies), snapshot.totals
-        self._record = next(iter(folder.history()[-1:]), None)
         adversary = Adversary.of(plan.task, sources)
         self._honest = sorted(sources.keys() - (adversary.names if adversary else set()))
         self._lost, self._late = self._churn(sorted(sources))
@@ -99,10 +99,7 @@ class GossipSimulation:
             start = known and known.start(plan)
             self.peers[name] = peer = Peer(identity, plan, learner, start, expected=2, on_step=self._note)
             if name == self._honest[0]:
-                self.reporter, self._replica_store = (
-                    peer,
-                    replica_store.ReplicaStore(folder, identity.keys, plan.run),
-                )
+                self.reporter, self._replica_store = peer, ReplicaStore(folder.path, identity.keys, plan.run)
                 if stored:
                     self._replica_store.load(peer.replica)
                 else:
@@ -115,8 +112,12 @@ class GossipSimulation:
         self._idle_rounds, self._is_stopped = 0, False
 
     @property
+    def checkpoint(self) -> Checkpoint:
+        return self._recorder.checkpoint
+
+    @property
     def is_scored(self) -> bool:
-        return bool(self._record and "ledger_entries" in self._record.measurements)
+        return bool(self._recorder.last and "ledger_entries" in self._recorder.last.measurements)
 
     def run_through(self, broker: Broker) -> None:
         driver = MqttDriver(broker, list(self.peers.values()))
@@ -165,13 +166,13 @@ class GossipSimulation:
 
     def close(self) -> None:
         """Score the honest peers' own models, and store everything."""
-        assert self._record
+        assert self._recorder.last
         plan, metric = self._plan, main_metric(self._plan.assets.bundle.metric_names)
         peers = [self.peers[name] for name in self._honest if name in self._active]
         # Without a test file, each is scored on the data of a few peers, so that this stays linear.
         learners = [peer.learner for peer in peers[:: math.ceil(len(peers) / 10)]]
         scoring = [
-            functools.partial(replica_store.metrics_of, plan, peer.start.state, learners)
+            functools.partial(metrics_of, plan, peer.start.state, learners)
             for peer in peers[:: math.ceil(len(peers) / MAX_SCORED_PEERS)]
         ]
         scores = [score for found in self._executor.run(scoring) if (score := found.get(metric)) is not None]
@@ -181,13 +182,13 @@ class GossipSimulation:
         if scores:
             worst = min(scores) if is_share(metric) else max(scores)
             measured |= {f"peers_mean_{metric}": float(np.mean(scores)), f"peers_worst_{metric}": worst}
-        metrics = self._record.metrics or self._metrics()
+        metrics = self._recorder.last.metrics or self._metrics()
         record = msgspec.structs.replace(
-            self._record, measurements=measured, metrics=metrics, bytes=self._bytes()
+            self._recorder.last, measurements=measured, metrics=metrics, bytes=self._bytes()
         )
-        self._folder.record(record)
-        self.checkpoint = msgspec.structs.replace(self.checkpoint, bytes=record.bytes)
-        self._store()
+        self._recorder.record(record)
+        self._stored_s = -math.inf
+        self._recorder.commit(bytes=record.bytes)
 
     def _churn(self, names: list[str]) -> tuple[set[str], set[str]]:
         settings, others = self._plan.task.gossip, [name for name in names if name != self._honest[0]]
@@ -218,13 +219,9 @@ class GossipSimulation:
             self._finish_round(self.checkpoint.round + 1)
 
     def _finish_round(self, round: int) -> None:
-        plan, tally, last = (
-            self._plan,
-            self._tallies.pop(round, RoundReports()),
-            self.reporter.replica.own.last,
-        )
+        tally, last = self._tallies.pop(round, RoundReports()), self.reporter.replica.own.last
         assert last
-        self._record = record = RoundRecord(
+        record = RoundRecord(
             round=round,
             invited=len({*tally.names, *tally.refused}),
             updates=len(tally.names),
@@ -232,38 +229,30 @@ class GossipSimulation:
             clipped=sorted(set(tally.clipped)),
             train_loss=float(np.mean(sorted(tally.losses))) if tally.losses else None,
             measurements=self._measurements(),
-            metrics=self._metrics() if replica_store.is_evaluated(plan, round) else {},
+            metrics=self._metrics() if self._recorder.is_evaluated(round) else {},
             bytes=self._bytes(),
             first_download_bytes=0,
             elapsed_s=time.monotonic() - self._began_s,
         )
-        self._folder.record(record)
-        state = self.reporter.start.state
-        self.checkpoint = replica_store.checkpoint_after(
-            self.checkpoint, plan, state, record, tally.names, last.head
-        )
+        self._recorder.finish_peer_round(record, self.reporter.start.state, tally.names, last.head)
         self._idle_rounds = self._idle_rounds + 1 if len(tally.names) < len(self._honest) / 4 else 0
         if self._idle_rounds == MAX_IDLE_ROUNDS and tally.refused:
             why = collections.Counter(tally.refused.values()).most_common(1)[0][0]
             raise FedlingError(f"Most peers have not trained in {MAX_IDLE_ROUNDS} rounds. For one, {why}.")
-        if time.monotonic() - self._stored_s >= SNAPSHOT_S:
-            self._store()
-        if self._on_round and self._on_round(record):
+        if self._recorder.report():
             self._is_stopped = True
             self._stop()
 
     def _metrics(self) -> dict[str, float | None]:
         learners = (self.peers[name].learner for name in self._honest)
-        return replica_store.metrics_of(self._plan, self.reporter.start.state, learners)
+        return metrics_of(self._plan, self.reporter.start.state, learners)
 
     def _traffic(self) -> dict[str, int]:
         """Since the run began, by purpose and direction."""
-        totals = {
-            p: replica_store.total(peer.endpoint.traffic[p] for peer in self.peers.values()) for p in PURPOSES
-        }
+        totals = {p: total(peer.endpoint.traffic[p] for peer in self.peers.values()) for p in PURPOSES}
         return {
-            f"{purpose} {side}": getattr(total, side) + self._totals.get(f"{purpose} {side}", 0)
-            for purpose, total in totals.items()
+            f"{purpose} {side}": getattr(spent, side) + self._totals.get(f"{purpose} {side}", 0)
+            for purpose, spent in totals.items()
             for side in ("up", "down")
         }
 
@@ -282,11 +271,14 @@ class GossipSimulation:
             for purpose in PURPOSES
         }
 
-    def _store(self) -> None:
+    def _store_peers(self) -> bool:
+        """If it is time to. Returns whether they are on disk."""
+        if time.monotonic() - self._stored_s < SNAPSHOT_S:
+            return False
         peers = {name: StoredPeer.of(peer, self._plan) for name, peer in self.peers.items()}
         # First, since the peers must never resume from before an entry that is on disk.
         snapshot = Snapshot(peers, dict(self._tallies), self._totals | self._traffic())
         SNAPSHOT.write(self._file, snapshot, private=True)
         self._replica_store.writer(self.reporter.replica)(None)
-        replica_store.commit(self._folder, self._plan, self.checkpoint)
         self._stored_s = time.monotonic()
+        return True

@@ -12,14 +12,16 @@ from pathlib import Path
 
 import msgspec
 
-from ..coordinator import Coordinator, OnRound, embedded_broker, lead
-from ..experiment import Summary, Task, TaskLike, load_task, prepare
+from ..coordinator import embedded_broker, open_run
+from ..experiment import OnRound, Summary, Task, TaskLike, load_task, prepare
 from ..foundation import FedlingError, PathLike, did_you_mean
 from ..models.data import DataSource, Source, device_sources
-from ..protocol import Broker, MqttDriver
+from ..protocol import Broker, Identity, MqttDriver
+from ..protocol.identity import COORDINATOR
 from .attacks.adversary import Adversary
 from .demo_tasks import DEMOS, write_demo_task
-from .simulation import IN_MEMORY, check_data, virtual_devices
+from .virtual_fleet import check_data, virtual_devices
+from .virtual_network import IN_MEMORY
 
 log = logging.getLogger(__name__)
 
@@ -62,19 +64,13 @@ def run_locally(
     sources = device_sources(task.data, task.training.seed)
     virtual_devices(task, sources, IN_MEMORY, list(sources)[:1])  # refuses unknown profiles
     prepared = prepare(task)
-
-    def drive(coordinator: Coordinator) -> None:
-        with ExitStack() as stack:
-            url = broker or stack.enter_context(embedded_broker())
-            driver = MqttDriver(Broker.on_loopback(url), [coordinator])
-            stack.enter_context(_device_processes(task, sources, device_broker or url, driver))
-            driver.run()
-
-    address = Broker.on_loopback(broker) if broker else IN_MEMORY
-    fingerprint = check_data(prepared, sources)
-    return lead(
-        prepared, Path(out), address, drive, on_round, fleet_size=len(sources), data_fingerprint=fingerprint
-    )
+    with open_run(prepared, Path(out), on_round, check_data(prepared, sources)) as run:
+        with nullcontext(broker) if broker else embedded_broker() as url:
+            identity = Identity.unenrolled(COORDINATOR, Broker.on_loopback(url))
+            driver = MqttDriver(identity.broker, [run.coordinator(identity, len(sources))])
+            with _device_processes(task, sources, device_broker or url, driver):
+                driver.run()
+        return run.finish()
 
 
 @contextmanager

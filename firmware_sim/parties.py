@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..coordinator import OnRound, embedded_broker
-from ..experiment import RoundRecord, Summary, Task
+from ..coordinator import embedded_broker
+from ..experiment import OnRound, RoundRecord, Summary, Task
 from ..foundation import FedlingError, PathLike, locked
 from ..parties import Host, Party, finish, member_node
 from ..parties.party import simulated_secret
 from ..parties.running import unenrolled, watched
 from ..protocol import Broker, MqttDriver, Node
 from ..protocol.node import Publish
-from .simulation import IN_MEMORY, MAX_STALL_DAYS
-from .virtual_network import Route, VirtualNetwork
+from .virtual_fleet import MAX_STALL_DAYS
+from .virtual_network import IN_MEMORY, Route, VirtualNetwork
 
 _LATENCY_S = 0.01
 _TURNS_A_ROUND = 50  # a crash comes within about so many events of its round's start

@@ -13,7 +13,7 @@ from ..experiment import Task
 from ..foundation import end_with_parent
 from ..models.data import device_sources
 from ..protocol import Broker, MqttDriver
-from .simulation import virtual_devices
+from .virtual_fleet import virtual_devices
 
 
 def _main(broker_url: str) -> None:

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ..protocol import Broker
 from ..protocol.node import (
     Connected,
     Disconnected,
@@ -18,6 +19,7 @@ from ..protocol.node import (
     Received,
     Timer,
     TimerQueue,
+    Write,
 )
 from ..protocol.topics import any_sender
 
@@ -25,6 +27,7 @@ from ..protocol.topics import any_sender
 Route = Callable[[Node, Publish, Node], Iterable[tuple[float, bytes]]]
 RunJobs = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
 JOBS_AT_ONCE = 64
+IN_MEMORY = Broker("127.0.0.1", 1883)  # only its topics are used
 
 
 class _VirtualBroker:
@@ -37,6 +40,8 @@ class _VirtualBroker:
 
 
 class VirtualNetwork:
+    """Brokers and a clock in memory, with links that a test or a simulation can break."""
+
     def __init__(self, route: Route | None = None, run_jobs: RunJobs | None = None) -> None:
         """`run_jobs` is given the jobs of different nodes that are due together."""
         self._run_jobs = run_jobs
@@ -142,6 +147,8 @@ class VirtualNetwork:
         for action in node.handle(Done(event.run()) if isinstance(event, Job) else event, self.now_s):
             if isinstance(action, Job):
                 self._events.append((node, action))
+            elif isinstance(action, Write):
+                action.run()
             else:
                 self.publish(node, action)
         self._timers.set(node, math.inf if node.finished else node.wake_at_s)

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..edge_client.agent import TRAINING_NICENESS, with_lasting_keys
+from ..edge_client.agent import KEY_FILE, TRAINING_NICENESS
 from ..edge_client.application import LocalModel
 from ..edge_client.client_update import Declined
 from ..edge_client.device import Device
@@ -104,7 +104,7 @@ class KeyboardDevice:
     ) -> None:
         state.mkdir(parents=True, exist_ok=True)
         self.who, self.activity_log, self.model = (
-            with_lasting_keys(who, state),
+            who.with_keys_in(state / KEY_FILE),
             ActivityLog(),
             LocalModel(state),
         )

@@ -8,7 +8,7 @@ from ..foundation import Refusal
 from ..privacy.set_intersection import Answerer, Asker
 from ..quantization import floats
 from .party import Party
-from .requests import Answer, Ask, Intersect, Plan, answer_of
+from .requests import Answer, Ask, Intersect, answer_of
 from .transfer import held_out
 
 
@@ -19,13 +19,13 @@ def offered(party: Party) -> np.ndarray:
     return np.flatnonzero(party.people.labelled) if party.is_host else np.arange(len(party.people.keys))
 
 
-def intersect(party: Party, keys: Sequence[str]) -> Plan[tuple[np.ndarray, dict[str, np.ndarray]]]:
+async def intersect(party: Party, ask: Ask, keys: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Those of the host's `keys` that all hold, and each of `keys`' place at each party, or -1.
 
     The order is secret and random, since that of the host's table may follow its labels.
     """
     asker, places = Asker(keys), {}
-    answers = yield Ask(dict.fromkeys(party.others, Intersect(asker.points)), pieces=2)
+    answers = await ask(dict.fromkeys(party.others, Intersect(asker.points)), pieces=2)
     for name in party.others:
         with answer_of(name):
             places[name] = asker.match(*answers[name]).astype("<i4")

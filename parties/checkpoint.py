@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..experiment.run_folder import Resumable
 from ..foundation import FedlingError, StoredFormat
 from ..models.data import Scaling
 from ..models.optimizers import Adam
@@ -28,11 +29,15 @@ class ModelPart(msgspec.Struct, frozen=True):
 
 
 class ModelParts(msgspec.Struct, kw_only=True):
+    """The parts of the model that one party holds."""
+
     encoder: ModelPart | None = None  # None at a host that has only labels
     head: ModelPart | None = None
 
 
 class PartyRound(ModelParts, kw_only=True):
+    """A party's parts and measurements as of one round."""
+
     round: int = 0
     decoy: ModelParts | None = (
         None  # vertical: the host's parts that learn noisy labels and give the gradients
@@ -44,10 +49,10 @@ class PartyRound(ModelParts, kw_only=True):
     elapsed_s: float = 0.0
 
 
-class PartyCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
-    run: bytes
+class PartyCheckpoint(Resumable, frozen=True, kw_only=True):
+    """All that a party needs to go on from its last finished round."""
+
     secret: bytes
-    fingerprint: dict[str, str]
     scaling: Scaling
     classes: tuple[str, ...]
     shared: np.ndarray  # this party's row of each person whom all hold, in their common order

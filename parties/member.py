@@ -9,9 +9,9 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from ..coordinator import OnRound
 from ..edge_client import Device
 from ..edge_client.client_update import Declined
+from ..experiment import OnRound
 from ..foundation import FedlingError, Refusal, pack, unpack
 from ..ledger.file import keep_head
 from ..protocol import Identity
@@ -37,7 +37,7 @@ from .requests import (
     Train,
     seal_context,
 )
-from .results import record_round
+from .results import PartyRecorder, round_record
 from .transfer import TransferRound
 from .vertical import EncoderRound, embed
 
@@ -98,7 +98,7 @@ class _Attempt:
     """All that the party holds in memory since the host last opened."""
 
     def __init__(self, party: Party, request: Open, on_round: OnRound | None) -> None:
-        self._party, self._run, self._on_round = party, request.run, on_round
+        self._party, self._run, self._recorder = party, request.run, PartyRecorder(party, on_round)
         if differing := [key for key, value in party.terms.items() if request.terms.get(key, value) != value]:
             fix = "Make them the same."
             if CLASSES in differing:
@@ -150,10 +150,9 @@ class _Attempt:
                 self._round.merge(request)
             case Save(traffic, elapsed_s) if kept and self._round:
                 progress.round, progress.bytes, progress.elapsed_s = progress.round + 1, traffic, elapsed_s
-                record = record_round(party, progress)
-                self._keep(kept, kept.rounds[-1], progress)
-                if self._on_round:
-                    self._on_round(record)
+                kept = msgspec.structs.replace(kept, rounds=(kept.rounds[-1], progress))
+                self._adopt(self._recorder.finish_round(round_record(party, progress), kept))
+                self._recorder.report()
             case Finish(traffic, elapsed_s) if kept:
                 progress.bytes, progress.elapsed_s = traffic, elapsed_s
                 self._keep(kept, progress)

@@ -70,6 +70,8 @@ class Network:
 
 
 class Party:
+    """One organisation's table, its share of the model and its folder."""
+
     def __init__(
         self, task: Task, name: str, folder: Path, data: Path | None = None, secret: bytes | None = None
     ) -> None:

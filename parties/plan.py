@@ -1,76 +1,71 @@
 """A whole run as the host leads it: align, train, predict and finish."""
 
-import copy
 import logging
-from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 import numpy as np
 
-from ..coordinator import OnRound
+from ..coordinator.transport import RunCost
 from ..federated import Schedule
 from ..foundation import FedlingError
-from ..protocol import Traffic
 from . import transfer, vertical
 from .alignment import intersect, offered, overlaps
 from .checkpoint import PartyCheckpoint, PartyRound, read_checkpoint
 from .party import Party
-from .requests import Align, Ask, Finish, Open, PartyRequest, Plan, Save
-from .results import record_round, write_predictions
+from .requests import Align, Ask, Finish, Open, Save
+from .results import PartyRecorder, write_predictions
 
 log = logging.getLogger(__name__)
 
 MIN_SHARED = 10
 
 
-@dataclass
-class Meter:
-    """What the run has cost since it began. The host's node keeps it up to date."""
+class Leader(Protocol):
+    """What the plan needs of the host's node."""
 
-    traffic: Traffic
-    elapsed_s: float
+    run: bytes
+    cost: RunCost
+    recorder: PartyRecorder
 
-    def read(self) -> tuple[Traffic, float]:
-        return copy.copy(self.traffic), self.elapsed_s
+    @property
+    def ask(self) -> Ask: ...
+
+    def finish_round(self, checkpoint: PartyCheckpoint) -> PartyCheckpoint: ...
 
 
-def run_plan(party: Party, run: bytes, meter: Meter, on_round: OnRound | None) -> Plan[None]:
+async def run_plan(party: Party, host: Leader) -> None:
     """It begins at the last checkpoint, so after any party's restart it is simply begun again."""
     training, kept = party.task.training, read_checkpoint(party.folder.path)
-    done = kept.round if kept else 0
-    yield _all(party, Open(run, done, party.terms, done < training.rounds))
+    done, run, ask = kept.round if kept else 0, host.run, host.ask
+    await ask(dict.fromkeys(party.others, Open(run, done, party.terms, done < training.rounds)))
     if not (kept and done):
-        kept = yield from _align(party, run)
+        kept = await _align(party, ask, run)
     progress = kept.rounds[-1]
     noisy = vertical.noisy_labels(party) if progress.decoy and done < training.rounds else party.people.y
     for round in range(done + 1, training.rounds + 1):
         rate = training.learning_rate * Schedule(training.schedule).factor(round, training.rounds)
         if party.is_vertical:
-            yield from vertical.train_round(party, kept, progress, rate, noisy)
+            await vertical.train_round(party, ask, kept, progress, rate, noisy)
         else:
-            yield from transfer.train_round(party, kept, progress, rate)
-        progress.round, (progress.bytes, progress.elapsed_s) = round, meter.read()
-        yield _all(party, Save(progress.bytes, progress.elapsed_s))
-        record = record_round(party, progress)
-        msgspec.structs.replace(kept, rounds=(progress,)).write(party.folder.path)
-        if on_round and on_round(record):
+            await transfer.train_round(party, ask, kept, progress, rate)
+        progress.round, progress.bytes, progress.elapsed_s = round, host.cost.bytes, host.cost.elapsed_s
+        await ask(dict.fromkeys(party.others, Save(progress.bytes, progress.elapsed_s)))
+        kept = host.finish_round(msgspec.structs.replace(kept, rounds=(progress,)))
+        if host.recorder.report():
             break
     if party.newcomers:
-        yield from _predict(party, progress)
-    progress.bytes, progress.elapsed_s = meter.read()
-    yield _all(party, Finish(progress.bytes, progress.elapsed_s))
+        await _predict(party, ask, progress)
+    progress.bytes, progress.elapsed_s = host.cost.bytes, host.cost.elapsed_s
+    await ask(dict.fromkeys(party.others, Finish(progress.bytes, progress.elapsed_s)))
     msgspec.structs.replace(kept, rounds=(progress,)).write(party.folder.path)
 
 
-def _all(party: Party, request: PartyRequest) -> Ask:
-    return Ask(dict.fromkeys(party.others, request))
-
-
-def _align(party: Party, run: bytes) -> Plan[PartyCheckpoint]:
+async def _align(party: Party, ask: Ask, run: bytes) -> PartyCheckpoint:
     assert party.head
     rows, settings = offered(party), party.task.parties
     keys = [party.people.keys[row] for row in rows]
-    shared, places = yield from intersect(party, keys)
+    shared, places = await intersect(party, ask, keys)
     found = f"Of the {len(keys):,} people that {party.name!r} brings, {overlaps(places)}"
     if len(shared) < MIN_SHARED:
         raise FedlingError(
@@ -87,16 +82,16 @@ def _align(party: Party, run: bytes) -> Plan[PartyCheckpoint]:
         head = party.head.export.weights.astype("<f4").tobytes()
     kept = party.begin(run, rows[shared].astype(np.int32), training)
     kept.write(party.folder.path)
-    yield Ask({name: Align(places[name][shared].tobytes(), training, head) for name in party.others})
+    await ask({name: Align(places[name][shared].tobytes(), training, head) for name in party.others})
     return kept
 
 
-def _predict(party: Party, progress: PartyRound) -> Plan[None]:
+async def _predict(party: Party, ask: Ask, progress: PartyRound) -> None:
     assert party.newcomers and party.head and progress.head
-    shared, places = yield from intersect(party, party.newcomers.keys)
+    shared, places = await intersect(party, ask, party.newcomers.keys)
     log.info("Of the %s people to predict, %s.", f"{len(party.newcomers.keys):,}", overlaps(places))
     joined = np.zeros((0, *party.head.export.bundle.signature.inputs[0].shape), np.float32)
     if len(shared):
-        yield Ask({name: Align(places[name][shared].tobytes(), None) for name in party.others})
-        joined = yield from vertical.activations(party, progress, party.scaled(party.newcomers)[shared])
+        await ask({name: Align(places[name][shared].tobytes(), None) for name in party.others})
+        joined = await vertical.activations(party, ask, progress, party.scaled(party.newcomers)[shared])
     write_predictions(party, shared, party.head.trainer.predict(progress.head.weights, (joined,))[0], places)

@@ -1,9 +1,8 @@
 """What the host asks of the other parties. Each request is sealed, and is the one part of an invitation."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Protocol
 
 import msgspec
 from msgspec import Meta
@@ -80,6 +79,8 @@ class Save(_Request, frozen=True, tag=7):
 
 
 class Finish(_Request, frozen=True, tag=8):
+    """The run is over."""
+
     bytes: Traffic
     elapsed_s: float
 
@@ -101,16 +102,10 @@ _Pieces = Annotated[Answer, Meta(max_length=4)]
 ANSWERS = msgspec.msgpack.Decoder(_Pieces | None)
 
 
-@dataclass(frozen=True)
-class Ask:
-    """One request for every other party, and how many pieces each answer must have."""
+class Ask(Protocol):
+    """Sends a request to each other party, and returns their answers, which must have so many pieces."""
 
-    requests: Mapping[str, PartyRequest]
-    pieces: int = 0
-
-
-T = TypeVar("T")
-Plan = Generator[Ask, dict[str, Answer], T]  # the host's side of some steps
+    async def __call__(self, requests: Mapping[str, PartyRequest], pieces: int = 0) -> dict[str, Answer]: ...
 
 
 def seal_context(topic: str, run: bytes, exchange: int) -> bytes:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..experiment import RoundRecord, Summary
+from ..experiment import OnRound, RoundRecord, Summary
+from ..experiment.recorder import Recorder
 from ..experiment.report import write_report
 from ..foundation import FedlingError
 from ..foundation.spreadsheets import as_text
+from ..ledger.writer import LedgerWriter
 from ..models.keras_export import joined_files
 from ..models.standalone import standalone_tflite
 from .checkpoint import PartyCheckpoint, PartyRound, read_checkpoint
@@ -19,8 +21,19 @@ from .transfer import held_out
 PREDICTIONS = "predictions.csv"
 
 
-def record_round(party: Party, progress: PartyRound) -> RoundRecord:
-    record = RoundRecord(
+class PartyRecorder(Recorder[PartyCheckpoint]):
+    """The recorder of one party. Only the host's has a ledger."""
+
+    def __init__(self, party: Party, on_round: OnRound | None, ledger: LedgerWriter | None = None) -> None:
+        super().__init__(party.folder, party.task, on_round, ledger)
+        self._path = party.folder.path
+
+    def store(self, checkpoint: PartyCheckpoint) -> None:
+        checkpoint.write(self._path)
+
+
+def round_record(party: Party, progress: PartyRound) -> RoundRecord:
+    return RoundRecord(
         round=progress.round,
         invited=len(party.task.parties.tables),
         updates=len(party.task.parties.tables),
@@ -30,8 +43,6 @@ def record_round(party: Party, progress: PartyRound) -> RoundRecord:
         first_download_bytes=0,
         elapsed_s=progress.elapsed_s,
     )
-    party.folder.record(record)
-    return record
 
 
 def write_predictions(

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..coordinator import Fleet, OnRound
 from ..coordinator.client_registry import Revoked
-from ..experiment import RoundRecord, Summary, Task, TaskLike, load_task
+from ..coordinator.serving import enrolled_coordinator
+from ..experiment import OnRound, RoundRecord, Summary, Task, TaskLike, load_task
 from ..experiment.live import LiveStatus, RoundProgress, writing_status
 from ..experiment.task.settings.parties import KINDS
 from ..foundation import FedlingError, PathLike, locked
-from ..protocol import Broker, Identity, Keys, MqttDriver
-from ..protocol.identity import COORDINATOR, issue_card
+from ..protocol import Broker, Identity, MqttDriver
+from ..protocol.identity import COORDINATOR
 from .host import Host
 from .member import member_node
 from .party import Party
@@ -76,19 +76,14 @@ def watched(task: Task, folder: Path, on_round: OnRound | None) -> Iterator[OnRo
 
 
 def unenrolled(party: Party, broker: Broker) -> Identity:
-    """Its card is signed by itself, and only carries the key that requests are sealed for."""
-    keys = Keys.kept_in(party.folder.path / "party.key")
-    if party.is_host:
-        return Identity(COORDINATOR, keys, broker)
-    return Identity(party.name, keys, broker, card=issue_card(keys, party.name, keys))
+    who = Identity.unenrolled(COORDINATOR if party.is_host else party.name, broker)
+    who = who.with_keys_in(party.folder.path / "party.key")
+    return who if party.is_host else who.with_card()
 
 
 def _enrolled(task: Task, identity: PathLike | None, fleet: PathLike | None) -> tuple[Identity, Revoked]:
     if fleet:
-        opened = Fleet.open(fleet)
-        revoked = opened.revocations()
-        revoked()  # a damaged list stops the run here
-        return opened.identity(COORDINATOR), revoked
+        return enrolled_coordinator(fleet)
     who = Identity.load(identity or "")
     if who.name == task.parties.host:
         raise FedlingError(

@@ -13,7 +13,7 @@ from ..models.examples import Examples
 from .checkpoint import ModelPart, PartyCheckpoint, PartyRound
 from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding
 from .party import Party
-from .requests import Answer, Ask, Merge, Plan, Train, answer_of
+from .requests import Answer, Ask, Merge, Train, answer_of
 from .vertical import MIN_STEPS, embed
 
 MAX_ANCHOR_VALUES = 2**24
@@ -118,9 +118,11 @@ class TransferRound:
         return len(self._kept.shared), self._party.task.parties.width
 
 
-def train_round(party: Party, kept: PartyCheckpoint, progress: PartyRound, rate: float) -> Plan[None]:
+async def train_round(
+    party: Party, ask: Ask, kept: PartyCheckpoint, progress: PartyRound, rate: float
+) -> None:
     own = TransferRound(party, kept, progress)
-    answers = yield Ask(dict.fromkeys(party.others, Train(rate)), pieces=3)
+    answers = await ask(dict.fromkeys(party.others, Train(rate)), pieces=3)
     means = own.mean(answers | {party.name: own.train(rate)})
-    yield Ask(dict.fromkeys(party.others, means))
+    await ask(dict.fromkeys(party.others, means))
     own.merge(means)

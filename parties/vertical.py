@@ -7,7 +7,7 @@ from ..models.examples import Examples
 from .checkpoint import ModelParts, PartyCheckpoint, PartyRound
 from .coding import ACTIVATION_STEP, GRADIENT_STEP, Coding, check_converges
 from .party import Party
-from .requests import Answer, Ask, BatchStep, Encode, PartyRequest, Plan, answer_of
+from .requests import Answer, Ask, BatchStep, Encode, PartyRequest, answer_of
 
 MIN_STEPS = 20  # in a round
 _MIN_ROWS = 32
@@ -95,9 +95,9 @@ def noisy_labels(party: Party) -> np.ndarray:
     return y
 
 
-def train_round(
-    party: Party, kept: PartyCheckpoint, progress: PartyRound, rate: float, noisy: np.ndarray
-) -> Plan[None]:
+async def train_round(
+    party: Party, ask: Ask, kept: PartyCheckpoint, progress: PartyRound, rate: float, noisy: np.ndarray
+) -> None:
     """One pass over the shared people, then a score on those held out.
 
     With label noise, the others' gradients come from a decoy of the host's encoder and head, which sees only
@@ -112,7 +112,7 @@ def train_round(
     loss_sum = 0.0
     for batch, places in enumerate(batches(party, kept, round)):
         steps = {name: BatchStep(gradients.get(name), rate, batch, digest(places)) for name in party.others}
-        found = _decoded(party, (yield Ask(steps, pieces=1)), up, len(places))
+        found = _decoded(party, await ask(steps, pieces=1), up, len(places))
         told, loss = true.step(batch, kept.shared[places], found, rate)
         if decoy:
             told, _ = decoy.step(batch, kept.shared[places], found, rate)
@@ -120,11 +120,11 @@ def train_round(
         gradients = {name: down.encode(told[name], rng) for name in party.others}
         loss_sum += loss * len(places)
     check_converges(loss_sum)
-    yield Ask({name: BatchStep(gradients[name], rate, None, b"") for name in party.others})
+    await ask({name: BatchStep(gradients[name], rate, None, b"") for name in party.others})
     progress.train_loss = loss_sum / kept.training
     first = kept.training if kept.training < len(kept.shared) else 0
     rows = kept.shared[first:]
-    examples = party.people.examples(rows, (yield from activations(party, progress, party.x[rows], first)))
+    examples = party.people.examples(rows, await activations(party, ask, progress, party.x[rows], first))
     assert progress.head
     progress.metrics = dict(trainer.metrics(trainer.evaluate(progress.head.weights, examples)))
 
@@ -164,13 +164,15 @@ class _HostParts:
         return gradients, back.loss
 
 
-def activations(party: Party, progress: PartyRound, x: np.ndarray, first: int = 0) -> Plan[np.ndarray]:
+async def activations(
+    party: Party, ask: Ask, progress: PartyRound, x: np.ndarray, first: int = 0
+) -> np.ndarray:
     """The head's input for aligned people from `first` on, whose own columns are `x`."""
     blocks, at_once = [], _VALUES_AT_ONCE // party.task.parties.width
     for start in range(0, len(x), at_once):
         block = x[start : start + at_once]
         request: PartyRequest = Encode(first + start, first + start + len(block))
-        answers = yield Ask(dict.fromkeys(party.others, request), pieces=1)
+        answers = await ask(dict.fromkeys(party.others, request), pieces=1)
         found = _decoded(party, answers, Coding(party.task.compression, None), len(block))
         found |= {party.name: embed(party, progress, block)} if party.encoder else {}
         blocks.append(_joined(party, found)[1])

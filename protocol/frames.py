@@ -17,7 +17,7 @@ CHUNK_BYTES = 32 * 1024
 MAX_MESSAGE_BYTES = 128 * 1024 * 1024
 MAX_FRAME_BYTES = 112 * 1024  # an inline chunk and the hashes of the largest message
 
-_SIGNED, _CHUNK, _WANT, GONE, _PLEDGED = (bytes([VERSION, kind]) for kind in range(5))
+_SIGNED, _CHUNK, _WANT, GONE, _REPLY = (bytes([VERSION, kind]) for kind in range(5))
 _SIGNATURE_BYTES = 64
 
 ChunkHash = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -35,22 +35,26 @@ class Signed:
     parts: tuple[Part, ...]
     signature: bytes
     body: bytes
-    pledged: bytes = b""  # the body's hash, if that is what was signed
+    body_hash: bytes = b""  # of a reply, whose signature covers this in place of the body
 
     def verify(self, verifying_key: bytes, context: bytes) -> None:
-        if self.pledged and isinstance(self.message, Reply):
-            verify(verifying_key, self.signature, pledge(context, self.message.exchange, self.pledged))
+        if isinstance(self.message, Reply):
+            verify(verifying_key, self.signature, pledge(context, self.message.exchange, self.body_hash))
         else:
             verify(verifying_key, self.signature, context + self.body)
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """A piece of a large message's part."""
+
     content: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Want:
+    """A request for the chunks with these hashes."""
+
     hashes: tuple[bytes, ...]
 
 
@@ -84,7 +88,7 @@ def chunk_hash(content: bytes | memoryview) -> bytes:
 def signed_frame(keys: Keys, context: bytes, message: msgspec.Struct, parts: Sequence[Part] = ()) -> bytes:
     body = msgspec.msgpack.encode((message, parts))
     if isinstance(message, Reply):
-        return _PLEDGED + keys.sign(pledge(context, message.exchange, hashlib.sha256(body).digest())) + body
+        return _REPLY + keys.sign(pledge(context, message.exchange, hashlib.sha256(body).digest())) + body
     return _SIGNED + keys.sign(context + body) + body
 
 
@@ -109,14 +113,14 @@ def parse(frame: bytes, bodies: "msgspec.msgpack.Decoder[Any]" = _BODY) -> Frame
             f"it is corrupt or of protocol version {frame[0]}, and this node speaks version {VERSION}"
         )
     kind, content = frame[:2], frame[2:]
-    if kind in (_SIGNED, _PLEDGED):
+    if kind in (_SIGNED, _REPLY):
         signature, body = content[:_SIGNATURE_BYTES], content[_SIGNATURE_BYTES:]
         message, parts = unpack(bodies, body)
-        if kind == _SIGNED:
-            return Signed(message, parts, signature, body)
-        if not isinstance(message, Reply):
-            raise Refusal("only a reply is signed by its hash")
-        return Signed(message, parts, signature, body, hashlib.sha256(body).digest())
+        if (kind == _REPLY) != isinstance(message, Reply):
+            raise Refusal("a reply, and only a reply, is signed by its hash")
+        return Signed(
+            message, parts, signature, body, hashlib.sha256(body).digest() if kind == _REPLY else b""
+        )
     if kind == _CHUNK:
         return Chunk(content)
     if kind == _WANT:

@@ -47,12 +47,36 @@ def check_card(fleet_key: bytes | None, name: str, verifying_key: bytes, card: C
 
 
 class Identity(msgspec.Struct, frozen=True):
+    """A node's name, secret keys and broker and, if it is enrolled, its fleet's word for them."""
+
     name: str
     keys: Keys
     broker: Broker
     fleet_key: Key | None = None  # verifies cards. Without it, any peer is believed
     card: Card | None = None
     floor: Floor = Floor()
+
+    @classmethod
+    def unenrolled(cls, name: str, broker: Broker) -> "Identity":
+        """With new keys, for a broker on loopback or in memory."""
+        return cls(name, Keys.generate(), broker)
+
+    @classmethod
+    def given(cls, file: PathLike | None, broker: str | None, name: str | None, usage: str) -> "Identity":
+        """From a command's options: either an identity file, or a broker on loopback and a name."""
+        if file and not (broker or name):
+            return cls.load(file)
+        if broker and name is not None and not file:
+            return cls.unenrolled(name, Broker.on_loopback(broker))
+        raise FedlingError(usage)
+
+    def with_keys_in(self, file: Path) -> "Identity":
+        """A node that is not enrolled keeps its keys in a file, so that it is the same after a restart."""
+        return self if self.fleet_key else msgspec.structs.replace(self, keys=Keys.kept_in(file))
+
+    def with_card(self) -> "Identity":
+        """A node that is not enrolled signs its own, only to pass on the key that others seal for."""
+        return msgspec.structs.replace(self, card=self.card or issue_card(self.keys, self.name, self.keys))
 
     def check(self, name: str, verifying_key: bytes, card: Card | None) -> None:
         """Refuse a peer's key unless this fleet enrolled it under that name."""

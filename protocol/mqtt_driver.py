@@ -26,7 +26,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from ..foundation import FedlingError
 from .broker import Broker
-from .node import Connected, Disconnected, Done, Event, Job, Node, Received, Timer, TimerQueue
+from .node import Connected, Disconnected, Done, Event, Job, Node, Received, Timer, TimerQueue, Write
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,8 @@ class _Link:
 
 
 class MqttDriver:
+    """Gives nodes their events from real brokers and a real clock, and carries out their actions."""
+
     def __init__(
         self,
         broker: Broker | Sequence[Broker],
@@ -157,6 +159,8 @@ class MqttDriver:
         for action in link.node.handle(event, time.monotonic()):
             if isinstance(action, Job):
                 self._jobs.put((link, action))
+            elif isinstance(action, Write):
+                action.run()
             elif (via := links[action.broker]).client and via.ready:  # else nodes resynchronise on connecting
                 via.client.publish(action.topic, action.payload, qos=1, retain=action.retain)
                 via.unacknowledged += 1

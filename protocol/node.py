@@ -24,6 +24,8 @@ class Disconnected:
 
 @dataclass(frozen=True, slots=True)
 class Received:
+    """An MQTT message has come."""
+
     topic: str
     payload: bytes
     retained: bool = False
@@ -51,6 +53,8 @@ class Paused:
 
 @dataclass(frozen=True, slots=True)
 class Publish:
+    """An MQTT message to send, at QoS 1."""
+
     topic: str
     payload: bytes
     retain: bool = False
@@ -64,18 +68,29 @@ class Job:
     run: Callable[[], Any]
 
 
+@dataclass(frozen=True, slots=True)
+class Write:
+    """A short write to disk, which the driver finishes before it takes the actions that follow."""
+
+    run: Callable[[], None]
+
+
 Event = Connected | Disconnected | Received | Timer | Done | Paused
-Action = Publish | Job
+Action = Publish | Job | Write
 
 
 @dataclass(frozen=True)
 class Address:
+    """How a node connects to a broker."""
+
     client_id: str
     subscriptions: tuple[str, ...]
     will: Publish | None = None
 
 
 class Node(Protocol):
+    """A state machine that a driver runs: a coordinator, a device, a worker or a peer."""
+
     @property
     def address(self) -> Address: ...
 

@@ -1,7 +1,7 @@
 """The earlier versions that the coordinator can still patch from."""
 
 import math
-from collections.abc import Container
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,10 +27,11 @@ class PatchHistory:
         self._target: Model | None = None
         self._patches: dict[tuple[bytes, float], Patch] = {}
 
-    def advance(self, target: Model, held: Container[bytes]) -> None:
+    def advance(self, target: Model, held: Iterable[bytes]) -> None:
         """Aim at a new model, and forget versions that no device holds or that no longer fit."""
         if self._target is not None and self._target.digest == target.digest:
             return
+        held = set(held if self._bases else ())
         self._bases = {name: base for name, base in self._bases.items() if name in held}
         self._keep(target)
         self._target = target

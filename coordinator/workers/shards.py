@@ -28,6 +28,8 @@ class _AssignedShard:
 
 
 class Shards:
+    """One exchange's cohort, divided among the workers."""
+
     def __init__(
         self,
         endpoint: ServerEndpoint,

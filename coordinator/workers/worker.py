@@ -9,12 +9,13 @@ import random
 
 import msgspec
 
-from ...federated import RULES, Order, WeightedMean, layout_of
+from ...federated import RULES, Accumulator, Order, WeightedMean
 from ...federated.aggregation import State
-from ...foundation import Refusal, pack, unpack_arrays
+from ...foundation import FedlingError, PathLike, Refusal, pack, unpack_arrays
 from ...ledger.entries import Receipt
 from ...models.bundle import Bundle
-from ...protocol import Identity, Traffic, frames
+from ...protocol import Identity, MqttDriver, Traffic, frames
+from ...protocol.identity import WORKERS, worker_name
 from ...protocol.keys import seal
 from ...protocol.membership import LEADER, Membership, RunEnded
 from ...protocol.messages import Assign, Decline, Merged, Message, Nudge, Partial, Reply, Standing
@@ -33,6 +34,8 @@ HEARTBEAT_S = 5.0  # while devices are awaited, a batch goes even if it is empty
 
 
 class Shard(msgspec.Struct):
+    """What a worker needs to add up the answers of its share of a cohort."""
+
     order: Order
     rule: str
     state: State  # the rule's
@@ -52,18 +55,32 @@ class Batch(msgspec.Struct):
 class _OpenShard:
     """A worker's part in one exchange."""
 
-    def __init__(self, shard: Shard, replies: ReplyAccumulator) -> None:
-        self.shard, self.replies, self.awaited = shard, replies, dict(shard.keys)
+    def __init__(self, shard: Shard, identity: Identity, epoch: bytes, exchange: int, bundle: Bundle) -> None:
+        self.shard, self.awaited = shard, dict(shard.keys)
+        self.replies = ReplyAccumulator(
+            identity, epoch, exchange, shard.order, bundle, lambda *answer: self._sum.accumulate(*answer)
+        )
+        self._sum = self._zero()
         self.batch, self.number = Batch(), 0
         self.in_flight = b""  # the frame of the batch that is not merged yet
         self.sends = 0
         self.send_at_s = -math.inf  # the first batch is empty, and says that the worker is ready
+
+    def take_sums(self) -> State:
+        """Of the answers since it was last asked."""
+        sums, self._sum = self._sum.partial(), self._zero()
+        return sums
+
+    def _zero(self) -> Accumulator:
+        return RULES[self.shard.rule](WeightedMean()).zero(self.shard.state, self.replies.layout)
 
     def wanted(self, _name: str, message: Message) -> int | None:
         return self.replies.max_result_bytes if message == Reply(self.replies.exchange) else None
 
 
 class Worker:
+    """The node that takes some devices' answers in the coordinator's place."""
+
     def __init__(self, identity: Identity, *, once: bool = False) -> None:
         self._identity, self._topics, self._once = identity, identity.broker.topics, once
         self._member = Membership(identity, self._standing, random.Random(), log)
@@ -118,9 +135,7 @@ class Worker:
                 shard, model = unpack_arrays(Shard, packed), Bundle.from_bytes(bundle)
                 if shard.rule not in RULES:
                     raise Refusal(f"this worker has no rule called {shard.rule!r}")
-                zero = RULES[shard.rule](WeightedMean()).zero(shard.state, layout_of(model))
-                replies = ReplyAccumulator(self._identity, member.epoch, exchange, shard.order, model, zero)
-                self._current = _OpenShard(shard, replies)
+                self._current = _OpenShard(shard, self._identity, member.epoch, exchange, model)
             case frames.Signed(Merged(exchange, number)) if current and current.in_flight:
                 if (exchange, number) == (current.replies.exchange, current.number - 1):
                     current.in_flight, current.send_at_s = (
@@ -162,7 +177,7 @@ class Worker:
         member, replies = self._member, current.replies
         assert member.leader
         if not current.in_flight:
-            current.batch.sums = replies.accumulator.partial()
+            current.batch.sums = current.take_sums()
             current.batch.receipts, replies.receipts = replies.receipts, {}
             context = frames.seal_context(member.up, member.epoch, replies.exchange)
             sealed = seal(pack(current.batch), member.leader.sealing_key, context)
@@ -170,9 +185,6 @@ class Worker:
                 Partial(replies.exchange, current.number), member.transfers.offer(LEADER, [sealed])
             )
             current.batch, current.number, current.sends = Batch(), current.number + 1, 0
-            replies.accumulator = RULES[current.shard.rule](WeightedMean()).zero(
-                current.shard.state, replies.layout
-            )
         member.outbox.append(Publish(member.up, current.in_flight))
         current.sends += 1
         current.send_at_s = now_s + RESEND_S if current.sends < MAX_SENDS else math.inf
@@ -182,3 +194,21 @@ class Worker:
 
     def _standing(self) -> Standing:
         return Standing((), b"", self._current.replies.exchange if self._current else 0)
+
+
+def run_worker(
+    *,
+    identity: PathLike | None = None,
+    broker: str | None = None,
+    number: int | None = None,
+    once: bool = False,
+    wait: bool = False,
+) -> None:
+    """Add up a shard of each round. Give an `identity` file or, on loopback, a `broker` and a `number`."""
+    usage = "Give a worker either its identity file, or a broker and a number."
+    who = Identity.given(identity, broker, worker_name(number) if number else None, usage).with_card()
+    if who.name not in WORKERS:
+        raise FedlingError(
+            f"{who.name!r} is not a worker. `fedling fleet enroll DIR --workers N` enrols them."
+        )
+    MqttDriver(who.broker, [Worker(who, once=once)], wait=wait).run()

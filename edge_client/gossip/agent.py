@@ -7,13 +7,21 @@ import time
 from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 
-import msgspec
-
-from ...experiment import RoundRecord, RunFolder, Summary, Task, TaskLike, finish_run, load_task, prepare
+from ...experiment import (
+    OnRound,
+    RoundRecord,
+    RunFolder,
+    Summary,
+    Task,
+    TaskLike,
+    finish_run,
+    load_task,
+    prepare,
+)
 from ...experiment.live import DeviceRow, LiveStatus, RoundProgress, writing_status
 from ...foundation import FedlingError, PathLike, did_you_mean, locked
 from ...models.data import DataSource, Source, device_sources
-from ...protocol import Broker, Identity, Keys, MqttDriver
+from ...protocol import Broker, Identity, MqttDriver
 from ...protocol.node import Paused
 from ...protocol.topics import check_name
 from ..agent import TRAINING_NICENESS
@@ -21,15 +29,8 @@ from ..client_update import DIVERGED
 from ..policy import EligibilityCheck, Policy, watching
 from .learner import GossipPlan, Learner
 from .peer import Peer, PeerRound, PeerState
-from .replica_store import (
-    ReplicaStore,
-    checkpoint_after,
-    commit,
-    first_checkpoint,
-    is_evaluated,
-    metrics_of,
-    total,
-)
+from .recorder import GossipRecorder, metrics_of, total
+from .replica_store import ReplicaStore
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def run_peer(
     bundle: PathLike | None = None,
     policy: EligibilityCheck | None = None,
     revoked: Callable[[], Set[str]] = frozenset,
-    on_round: Callable[[RoundRecord], object] | None = None,
+    on_round: OnRound | None = None,
     wait: bool = False,
 ) -> Summary:
     """Be one peer of a gossip task until it ends. Called again with the same folder, it resumes.
@@ -66,20 +67,16 @@ def run_peer(
     plan = GossipPlan(prepare(task, bundle))
     source.read(plan.prepared.schema, plan.assets.bundle.signature)  # bad data stops it here
     with locked(folder.path, "peer"):
-        if not identity:
-            who = msgspec.structs.replace(who, keys=Keys.kept_in(folder.path / "peer.key"))
-        recorder = _Recorder(folder, plan, Learner(who.name, plan, source), who, on_round)
-        peer = Peer(who, plan, recorder.learner, recorder.start, revoked=revoked, keeper=recorder.keeper)
-        recorder.replica_store.load(peer.replica)
-        if recorder.checkpoint.head:
-            recorder.replica_store.require(peer.replica, recorder.checkpoint.head)
+        who = who.with_keys_in(folder.path / "peer.key")
+        stored = _StoredPeer(folder, plan, Learner(who.name, plan, source), who, revoked, on_round)
+        peer = stored.peer
         driver = MqttDriver(addresses, [peer] * len(addresses), wait=wait, job_niceness=TRAINING_NICENESS)
         with writing_status(folder.path, lambda: live(plan, peer), lambda: rows(peer)):
             with watching(policy or Policy(), lambda reason: driver.tell(Paused(reason))):
                 driver.run()
-            recorder.close(peer)
+            stored.close()
             can_report = all(map(importlib.util.find_spec, ("jinja2", "plotly")))  # not on a device's install
-            return finish_run(folder, plan.prepared, recorder.checkpoint, report=can_report)
+            return finish_run(folder, plan.prepared, stored.recorder.checkpoint, report=can_report)
 
 
 def live(plan: GossipPlan, peer: Peer) -> LiveStatus:
@@ -106,7 +103,7 @@ def _who(
         addresses = [who.broker, *others, *(who.broker.beside(url, mirror=True) for url in mirrors)]
     elif brokers and name is not None and not (identity or mirrors):
         addresses = [Broker.on_loopback(url) for url in brokers]
-        who = Identity(name, Keys.generate(), addresses[0])
+        who = Identity.unenrolled(name, addresses[0])
     else:
         raise FedlingError("Give a peer either its identity file, or a broker and a name.")
     check_name(who.name)
@@ -137,8 +134,8 @@ def _source(task: Task, name: str, data: PathLike | None) -> Source:
     return sources[name]
 
 
-class _Recorder:
-    """Stores each round, on the thread of the peer's jobs."""
+class _StoredPeer:
+    """A peer that resumes from its folder, and stores each round there on the thread of its jobs."""
 
     def __init__(
         self,
@@ -146,45 +143,56 @@ class _Recorder:
         plan: GossipPlan,
         learner: Learner,
         who: Identity,
-        on_round: Callable[[RoundRecord], object] | None,
+        revoked: Callable[[], Set[str]],
+        on_round: OnRound | None,
     ) -> None:
-        self.learner, self.replica_store = learner, ReplicaStore(folder, who.keys, plan.run)
-        self._folder, self._plan, self._on_round, self._name = folder, plan, on_round, who.name
-        fingerprint = plan.fingerprint | {"the peer's name": who.name}
-        stored = folder.resume(fingerprint)
-        self.checkpoint = first_checkpoint(plan, fingerprint)
-        self.start: PeerState | None = None
-        if stored:
-            self.checkpoint = stored.with_models(lambda model: model.restored(plan.assets.basis))
-            self.start = PeerState(self.checkpoint.state, stored.round, stored.head[0] if stored.head else 0)
-        self._bytes_before, self._began_s, self._diverged = self.checkpoint.bytes, math.inf, 0
+        self.recorder = GossipRecorder(
+            folder, plan, plan.fingerprint | {"the peer's name": who.name}, on_round
+        )
+        last, self._plan, self._chains = (
+            self.recorder.checkpoint,
+            plan,
+            ReplicaStore(folder.path, who.keys, plan.run),
+        )
+        start = (
+            PeerState(last.state, last.round, last.head[0] if last.head else 0)
+            if self.recorder.resumed
+            else None
+        )
+        self.peer = Peer(who, plan, learner, start, revoked=revoked, keeper=self._keeper)
+        self._chains.load(self.peer.replica)
+        if last.head:
+            self._chains.require(self.peer.replica, last.head)
+        self._bytes_before, self._began_s, self._diverged = last.bytes, math.inf, 0
 
-    def keeper(self, peer: Peer) -> Callable[[PeerRound], None]:
-        write = self.replica_store.writer(peer.replica)
-        self._began_s = min(self._began_s, time.monotonic() - self.checkpoint.elapsed_s)
+    def close(self) -> None:
+        self._chains.writer(self.peer.replica)(None)
+        self.recorder.commit(bytes=total((self._bytes_before, *self.peer.endpoint.traffic.values())))
+
+    def _keeper(self, peer: Peer) -> Callable[[PeerRound], None]:
+        write = self._chains.writer(peer.replica)
+        self._began_s = min(self._began_s, time.monotonic() - self.recorder.checkpoint.elapsed_s)
 
         def keep(step: PeerRound) -> None:
             write(step.entry)
             if not step.entry.opening:
-                self._note(peer, step)
+                self._finish_round(step)
 
         return keep
 
-    def close(self, peer: Peer) -> None:
-        self.replica_store.writer(peer.replica)(None)
-        spent = total((self._bytes_before, *peer.endpoint.traffic.values()))
-        self.checkpoint = msgspec.structs.replace(self.checkpoint, bytes=spent)
-        commit(self._folder, self._plan, self.checkpoint)
-
-    def _note(self, peer: Peer, step: PeerRound) -> None:
-        plan, entry, learned = self._plan, step.entry, step.learned
+    def _finish_round(self, step: PeerRound) -> None:
+        peer, entry, learned = self.peer, step.entry, step.learned
         names = [credit.name for credit in entry.credits or ()]
-        metrics = metrics_of(plan, learned.state, [self.learner]) if is_evaluated(plan, entry.round) else {}
+        metrics = (
+            metrics_of(self._plan, learned.state, [peer.learner])
+            if self.recorder.is_evaluated(entry.round)
+            else {}
+        )
         record = RoundRecord(
             round=entry.round,
             invited=len(names) + len(step.refused),
             updates=len(names),
-            refused=step.refused | ({self._name: learned.declined} if learned.declined else {}),
+            refused=step.refused | ({peer.name: learned.declined} if learned.declined else {}),
             clipped=list(learned.clipped),
             train_loss=learned.train_loss,
             metrics=metrics,
@@ -192,11 +200,8 @@ class _Recorder:
             first_download_bytes=0,
             elapsed_s=time.monotonic() - self._began_s,
         )
-        self._folder.record(record)
-        self.checkpoint = checkpoint_after(self.checkpoint, plan, learned.state, record, names, entry.head)
-        commit(self._folder, plan, self.checkpoint)
-        if self._on_round:
-            self._on_round(record)
+        self.recorder.finish_peer_round(record, learned.state, names, entry.head)
+        self.recorder.report()
         if learned.declined:
             log.warning("Round %d: this peer only averaged, as %s.", entry.round, learned.declined)
         self._diverged = self._diverged + 1 if learned.declined == DIVERGED else 0

@@ -1,23 +1,22 @@
 """One round of one peer: average with the neighbours, train, and publish.
 
-It is CHOCO-SGD (Koloskova et al. 2019) with the coordinator's downlink for its compressor. A peer keeps its
-weights at full precision, and moves them by the differences between *published* models. Neighbours thus
+It is CHOCO-SGD (Koloskova et al. 2019), with the coordinator's model publisher as compressor. A peer keeps
+its weights at full precision, and moves them by the differences between *published* models. Neighbours thus
 move by opposite amounts, and rounding never shifts the fleet's average.
 """
 
 import contextlib
 import copy
 import functools
-import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 
 from ...experiment import Prepared
-from ...federated import Aggregate, Evaluate, FeatureMoments, LearningState, Order, RoundContext, layout_of
+from ...federated import Aggregate, Evaluate, FeatureMoments, LearningState, Order, RoundContext
 from ...federated.assets import Assets
 from ...federated.contribution import Contribution
 from ...federated.upload import Upload
@@ -26,7 +25,7 @@ from ...foundation import FedlingError, Refusal, digest
 from ...ledger.entries import Entry
 from ...models.data import DataError, Scaling, Source, scaling_from
 from ...quantization import Delta, Float32Codec, Model, RoundInfo
-from ..client_update import DIVERGED, ClientTask, Declined, EncodedResult, client_update
+from ..client_update import DIVERGED, ClientTask, ClientUpdateFn, Declined, client_update
 from ..hardware import hardware_class
 
 SCALING_ROUNDS = 20  # in which peers also average their feature sums
@@ -42,24 +41,16 @@ _AGREED = (
     "[gossip] rewire_every",
 )
 
-Do = Callable[[ClientTask, Assets], EncodedResult | Declined]
-
 
 class GossipPlan:
     """What all peers of a run have in common. Those of one process share it."""
 
     def __init__(self, prepared: Prepared, peers_here: int = 1) -> None:
         self.prepared, self.task, self.process = prepared, prepared.task, prepared.task.process()
-        export, self.rounds = prepared.export, prepared.task.training.rounds
+        self.rounds = prepared.task.training.rounds
         self.fingerprint = prepared.fingerprint()
         self.run = digest(msgspec.msgpack.encode([self.fingerprint[key] for key in _AGREED]))
-        origin, weights = self.process.distributor.origin(
-            export.weights, layout_of(export.bundle), export.fresh, self.task.training.seed
-        )
-        self.assets = replace(
-            Assets.of(export.bundle.to_bytes(), origin, prepared.preprocessing), roomy=peers_here > 1
-        )
-        self.first = self.process.initialize(weights, self.setting(1))
+        self.assets, self.first = prepared.start(self.process, roomy=peers_here > 1)
         self.models = weakref.WeakValueDictionary[bytes, Model]()  # decoded ones, by digest
         self.checked = functools.lru_cache(32 * peers_here)(self._checked)
 
@@ -99,6 +90,8 @@ class NeighbourModel:
 
 @dataclass(frozen=True)
 class LocalRound:
+    """What one round has made of a peer's model."""
+
     state: LearningState
     examples: int = 0  # that it trained on
     train_loss: float | None = None
@@ -107,8 +100,12 @@ class LocalRound:
 
 
 class Learner:
-    def __init__(self, name: str, plan: GossipPlan, data: Source, client_update: Do = client_update) -> None:
-        self._name, self._plan, self._data, self._do = name, plan, data, client_update
+    """A peer's learning, apart from its messages."""
+
+    def __init__(
+        self, name: str, plan: GossipPlan, data: Source, update_fn: ClientUpdateFn = client_update
+    ) -> None:
+        self._name, self._plan, self._data, self._update_fn = name, plan, data, update_fn
         self._hardware = hardware_class()
         self.pause: str | None = None  # why its policy allows no training now
 
@@ -196,10 +193,8 @@ class Learner:
         order = Order(work, Upload(Float32Codec()), plan.task.training.seed)  # pyright: ignore[reportArgumentType]
         try:
             examples = self._data.read(assets.preprocessing.schema, assets.bundle.signature)
-            client_task = ClientTask(
-                self._name, round, order, weights, examples, None, None, self._hardware, math.inf
-            )
-            if isinstance(worked := self._do(client_task, assets), Declined):
+            client_task = ClientTask(self._name, round, order, weights, examples, self._hardware)
+            if isinstance(worked := self._update_fn(client_task, assets), Declined):
                 return worked
             return order.decode_result(worked.coded, assets.bundle, assets.basis.layout)
         except (DataError, Refusal) as error:

@@ -1,88 +1,25 @@
-"""A peer in its run folder: the usual checkpoint and history, and its replica of the ledger."""
+"""A peer's replica of the ledger in its run folder: its own chain, and a copy of each other peer's."""
 
 import contextlib
 import logging
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from pathlib import Path
 
-import msgspec
-import numpy as np
-
-from ...experiment import RoundRecord, RunFolder
-from ...experiment.run_folder import Checkpoint
-from ...federated import LearningState
 from ...foundation import FedlingError, Refusal
 from ...ledger.entries import Entry, Head
 from ...ledger.file import LEDGER_FILE, ChainFile
 from ...ledger.replicas import ReplicaFolder, chain_name
-from ...protocol import Keys, Traffic
-from .learner import GossipPlan, Learner
+from ...protocol import Keys
 from .replica import Replica
 
 log = logging.getLogger(__name__)
 
-MAX_DEFAULT_EVALUATIONS = 50
-
-
-def is_evaluated(plan: GossipPlan, round: int) -> bool:
-    every = plan.task.training.evaluate_every or math.ceil(plan.rounds / MAX_DEFAULT_EVALUATIONS)
-    return round % every == 0 or round >= plan.rounds
-
-
-def metrics_of(
-    plan: GossipPlan, state: LearningState, learners: Iterable[Learner]
-) -> dict[str, float | None]:
-    """Of the published model: on the test file, or else on these learners' data."""
-    trainer, test = plan.assets.trainer, plan.prepared.test
-    if test is None:
-        return dict(trainer.metrics(np.sum([learner.evaluate(state) for learner in learners], axis=0)))
-    return dict(
-        trainer.metrics(
-            trainer.evaluate(state.model.weights, plan.assets_for(state).preprocessing.scaled(test))
-        )
-    )
-
-
-def total(traffic: Iterable[Traffic]) -> Traffic:
-    ups, downs = zip(*((one.up, one.down) for one in traffic), strict=True)
-    return Traffic(sum(ups), sum(downs))
-
-
-def checkpoint_after(
-    before: Checkpoint,
-    plan: GossipPlan,
-    state: LearningState,
-    record: RoundRecord,
-    names: Iterable[str],
-    head: Head,
-) -> Checkpoint:
-    """`names` are the peers whose work went into the round."""
-    return msgspec.structs.replace(
-        before,
-        assets=plan.assets.with_preprocessing(plan.assets_for(state).preprocessing).blobs,
-        round=record.round,
-        head=head,
-        states=[state],
-        accepted_rounds=before.accepted_rounds | dict.fromkeys(names, record.round),
-        updates=before.updates + record.updates,
-        bytes=record.bytes,
-        elapsed_s=record.elapsed_s,
-    )
-
-
-def first_checkpoint(plan: GossipPlan, fingerprint: dict[str, str]) -> Checkpoint:
-    return Checkpoint(run=plan.run, fingerprint=fingerprint, assets=plan.assets.blobs, states=[plan.first])
-
-
-def commit(folder: RunFolder, plan: GossipPlan, checkpoint: Checkpoint) -> None:
-    folder.commit(checkpoint.with_models(lambda model: model.slimmed(plan.assets.basis)))
-
 
 class ReplicaStore:
-    """A replica on disk."""
+    """Loads a `Replica` from disk, and appends what it has gained since."""
 
-    def __init__(self, folder: RunFolder, keys: Keys, run: bytes) -> None:
-        self._own, self._others = ChainFile(folder.path / LEDGER_FILE), ReplicaFolder(folder.path)
+    def __init__(self, folder: Path, keys: Keys, run: bytes) -> None:
+        self._own, self._others = ChainFile(folder / LEDGER_FILE), ReplicaFolder(folder)
         self._keys, self._run, self._own_name = keys, run, chain_name(keys.verifying_key)
         self._written: dict[str, int] = {}
 

@@ -22,7 +22,8 @@ from ...protocol import Identity, Keys
 from ...protocol.identity import COORDINATOR
 from ..attacks.adversary import ATTACKS, Adversary
 from ..executor import Executor
-from ..simulation import IN_MEMORY, check_data, direct_transport, run_in_memory, virtual_devices
+from ..virtual_fleet import check_data, direct_transport, run_in_memory, virtual_devices
+from ..virtual_network import IN_MEMORY
 
 
 class PoisonedRun(msgspec.Struct, kw_only=True):

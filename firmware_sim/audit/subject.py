@@ -12,7 +12,7 @@ from ...experiment import Prepared, Task, prepare
 from ...foundation import FedlingError, digest
 from ...models.data import Schema, Source, device_sources
 from ...models.examples import Examples, Signature, concatenate
-from ..simulation import check_data
+from ..virtual_fleet import check_data
 
 if TYPE_CHECKING:
     from .differentiable import Differentiable

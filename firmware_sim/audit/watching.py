@@ -10,7 +10,7 @@ import numpy as np
 from ...coordinator import Training
 from ...coordinator.transport import ExchangeResult, Request
 from ...experiment import Task
-from ...federated import Accumulator, Contribution, Order
+from ...federated import Contribution, Order
 from ...federated.aggregation import State
 from ...federated.assets import Assets
 from ...federated.private.dp_mean import DpMean
@@ -29,12 +29,16 @@ VICTIMS = 8
 
 @dataclass(frozen=True)
 class ObservedRound:
+    """What an observer has of one round: single updates, and their sum."""
+
     singles: list[ObservedUpdate]  # none under a secure sum
     total: ObservedUpdate
 
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """The model at the end of a run, and the devices whose updates it holds."""
+
     assets: Assets
     weights: np.ndarray
     took_part: frozenset[str]
@@ -77,19 +81,14 @@ class _VictimSource:
 
 @dataclass
 class _Tap:
-    """An accumulator that also keeps the victims' answers, by role."""
+    """Passes a request's answers on, and keeps those of the victims by role."""
 
-    inner: Accumulator
-    order: Order
-    weights: np.ndarray
+    request: Request
     roles: dict[str, int]
     answers: dict[int, Contribution] = dataclasses.field(default_factory=dict)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
-
     def accumulate(self, name: str, contribution: Contribution) -> None:
-        self.inner.accumulate(name, contribution)
+        self.request.accumulate(name, contribution)
         if self.roles.get(name, VICTIMS) < VICTIMS:
             self.answers[self.roles[name]] = contribution
 
@@ -113,28 +112,24 @@ class _RoundObserved(Exception):
     """Ends the run, whose rest nobody needs."""
 
 
-class _WatchedTraining(Training):
-    def __init__(self, subject: AuditedTask, task: Task, victims: _Victims, round: int) -> None:
-        process, prepared = task.process(), dataclasses.replace(subject.prepared, task=task)
-        self.finalizer = _Finalizer(process.finalizer)
-        super().__init__(
-            prepared, dataclasses.replace(process, finalizer=self.finalizer), None, {}, self._stop
-        )
-        self._victims, self._watched_round = victims, round
-        self.tap: _Tap | None = None
+class _TappedTransport(DirectTransport):
+    """Notes who trains and, from the watched round on, keeps the victims' answers."""
 
-    def open(self, call: Request, participation: float) -> tuple[Order, Accumulator]:
-        order, accumulator = super().open(call, participation)
-        self._victims.roles = None
-        if call.round < self._watched_round or not call.collect.work.makes_update:
-            return order, accumulator
-        self._victims.roles = {}
-        self.tap = _Tap(accumulator, order, call.collect.model.weights, self._victims.roles)
-        return order, self.tap  # pyright: ignore[reportReturnType]
+    took_part: frozenset[str] = frozenset()
+    victims: _Victims | None = None
+    watched_round = math.inf
+    tap: _Tap | None = None
 
-    def _stop(self, _record: object) -> None:
-        if self.tap and self.tap.answers:  # a secret sample may be empty, and then the next round is watched
-            raise _RoundObserved
+    async def exchange(self, request: Request) -> ExchangeResult:
+        query, trains = request.query, request.query.aggregation.work.makes_update
+        if self.victims:
+            self.victims.roles = {} if trains and query.info.round >= self.watched_round else None
+        if self.victims and self.victims.roles is not None:
+            self.tap = _Tap(request, self.victims.roles)
+            request = dataclasses.replace(request, accumulate=self.tap.accumulate)
+        result = await super().exchange(request)
+        self.took_part |= frozenset(result.accepted if trains else ())
+        return result
 
 
 def watch(subject: AuditedTask, task: Task, round: int, rows: int, *, swapped: bool = False) -> ObservedRound:
@@ -143,19 +138,29 @@ def watch(subject: AuditedTask, task: Task, round: int, rows: int, *, swapped: b
     If `swapped`, the devices train on other rows than those that the views name, which makes a control.
     """
     chosen = _Victims(subject, rows, swapped)
-    training = _WatchedTraining(subject, task, chosen, round)
-    actors = {name: _VictimSource(name, own, chosen) for name, own in subject.sources(KEPT).items()}
+    process, prepared = task.process(), dataclasses.replace(subject.prepared, task=task)
+    finalizer = _Finalizer(process.finalizer)
+
+    def stop(_record: object) -> None:
+        if transport.tap and transport.tap.answers:  # a secret sample may be empty; then the next is watched
+            raise _RoundObserved
+
+    training = Training(prepared, dataclasses.replace(process, finalizer=finalizer), None, {}, stop)
+    sources = {name: _VictimSource(name, own, chosen) for name, own in subject.sources(KEPT).items()}
+    transport = _TappedTransport(training, sources, Executor())
+    transport.victims, transport.watched_round = chosen, round
     try:
-        DirectTransport(training, actors, Executor()).run()
+        transport.run()
         raise FedlingError(f"no device trained in round {round} or later")
     except _RoundObserved:
         pass
-    tap, assets, bundle = training.tap, training.assets, subject.bundle
+    tap, assets, bundle = transport.tap, training.assets, subject.bundle
     assert tap
+    order, weights = tap.request.order, tap.request.query.aggregation.model.weights
     cast = [
         (name, assets.preprocessing.scaled(held)) for name, held in map(chosen.victim, range(len(tap.roles)))
     ]
-    scheme, rotation = tap.order.privacy and tap.order.privacy.scheme, None
+    scheme, rotation = order.privacy and order.privacy.scheme, None
     if scheme and scheme.projection:
         rotation = Rotation(
             scheme.projection, bundle.size if isinstance(scheme, DpMean) else bundle.trainable_size
@@ -164,13 +169,13 @@ def watch(subject: AuditedTask, task: Task, round: int, rows: int, *, swapped: b
     def view(update: np.ndarray, held: list[tuple[str, Examples]]) -> ObservedUpdate:
         whole = np.pad(update.astype(np.float32), (0, bundle.size - len(update)))
         victims, others = dict(held[:VICTIMS]), tuple(rows for _, rows in held[VICTIMS:])
-        return ObservedUpdate(assets, tap.weights, whole, victims, others, _steps(task, held[0][1]), rotation)
+        return ObservedUpdate(assets, weights, whole, victims, others, _steps(task, held[0][1]), rotation)
 
     answers = {} if task.privacy.hides_updates else tap.answers
-    singles = [view(_decoded(answers[role], tap.order, bundle), [cast[role]]) for role in sorted(answers)]
-    if training.finalizer.given is None:
+    singles = [view(_decoded(answers[role], order, bundle), [cast[role]]) for role in sorted(answers)]
+    if finalizer.given is None:
         raise FedlingError("the task's algorithm never finalizes a round, so there is no aggregate to attack")
-    return ObservedRound(singles, view(training.finalizer.given, cast))
+    return ObservedRound(singles, view(finalizer.given, cast))
 
 
 def _decoded(answer: Contribution, order: Order, bundle: Bundle) -> np.ndarray:
@@ -192,19 +197,9 @@ def _steps(task: Task, rows: Examples) -> int:
     return 1 if training.algorithm == "fedsgd" else min(steps, training.local_steps or steps)
 
 
-class _Noted(DirectTransport):
-    took_part: frozenset[str] = frozenset()
-
-    def _answer(self, call: Request) -> ExchangeResult:
-        outcome = super()._answer(call)
-        if call.collect.work.makes_update:
-            self.took_part |= frozenset(outcome.accepted)
-        return outcome
-
-
 def train(subject: AuditedTask, task: Task, executor: Executor, *, swapped: bool = False) -> TrainedModel:
     """The whole run, and the model that devices hold at its end. If `swapped`, on the attacker's rows."""
     training = Training(dataclasses.replace(subject.prepared, task=task), task.process(), None, {})
-    fleet = _Noted(training, subject.sources(ATTACKERS if swapped else KEPT), executor)
+    fleet = _TappedTransport(training, subject.sources(ATTACKERS if swapped else KEPT), executor)
     fleet.run()
     return TrainedModel(training.assets, training.checkpoint.state.model.weights, fleet.took_part)

@@ -17,7 +17,7 @@ from ...protocol.keys import seal
 from ...protocol.messages import Reply
 from ...protocol.transfers import Transfers
 from ...quantization import RoundInfo, auto
-from ..simulation import IN_MEMORY
+from ..virtual_network import IN_MEMORY
 
 _DISTINCT = 16  # devices that really train
 _CASES = {
@@ -62,7 +62,8 @@ def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake
                 (name, frames.signed_frame(device, frames.context(topic, epoch), Reply(1), [sealed]))
             )
 
-        total = ReplyAccumulator(coordinator, epoch, 1, order, bundle, aggregator.zero(state, layout))
+        accumulator = aggregator.zero(state, layout)
+        total = ReplyAccumulator(coordinator, epoch, 1, order, bundle, accumulator.accumulate)
         transfers, began_s = Transfers(), time.process_time()
         for name, frame in replies:
             context = frames.context(IN_MEMORY.topics.up(name), epoch)
@@ -71,7 +72,7 @@ def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake
             )
             if refusal := total.take(incoming):
                 raise RuntimeError(refusal)
-        state = replies.accumulator.report().state
+        state = accumulator.report().state
         rate = count / (time.process_time() - began_s)
         measured.append(Intake(case, float(np.mean(list(map(len, coded)))), rate))
     return measured[1:]

@@ -16,8 +16,8 @@ from ...foundation import FedlingError, digest, write_atomically
 from ...models.data import Source, device_sources
 from ...protocol import Identity, Keys
 from ...protocol.identity import COORDINATOR
-from ..simulation import IN_MEMORY, check_data, virtual_devices
-from ..virtual_network import VirtualNetwork
+from ..virtual_fleet import check_data, virtual_devices
+from ..virtual_network import IN_MEMORY, VirtualNetwork
 from .methods import METHODS, OURS
 
 _BLOCK_ROWS = 16

@@ -189,7 +189,7 @@ class ModelledDevice:
                 assert device
                 self._jobs.append((device, now_s))
                 actions.append(action)
-            else:
+            elif isinstance(action, Publish):
                 self._carry(action, "up", now_s)
 
     def _carry(self, message: Received | Publish, direction: str, now_s: float) -> None:

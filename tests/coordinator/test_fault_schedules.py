@@ -11,7 +11,7 @@ from fedling.edge_client import LocalWork
 from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.federated import LocalResult
-from fedling.firmware_sim.simulation import IN_MEMORY
+from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.protocol import Identity, Keys
 from fedling.protocol.identity import issue_card
 from fedling.protocol.node import Paused
@@ -68,15 +68,13 @@ class Storm(Fleet):
         super().start_coordinator()
         assert self.training.checkpoint.round == max(self.commits, default=0), "a finished round was lost"
         self.commits.setdefault(0, self.training.checkpoint)
-        commit = self.training.commit
+        finish_round = self.training.recorder.finish_round
 
-        def noting(*arguments, **changes):
-            commit(*arguments, **changes)
-            if "round" in changes:
-                assert changes["round"] not in self.commits, "a round was finished twice"
-                self.commits[changes["round"]] = self.training.checkpoint
+        def noting(record, *more):
+            assert record.round not in self.commits, "a round was finished twice"
+            self.commits[record.round] = finish_round(record, *more)
 
-        self.training.commit = noting
+        self.training.recorder.finish_round = noting
 
     def start_device(self, name):
         (self.folder / name).mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ import pytest
 from fedling.coordinator import Coordinator, Training
 from fedling.experiment import RunFolder
 from fedling.experiment.earlier_rounds import MAX_KEPT, thinned
-from fedling.firmware_sim.simulation import IN_MEMORY
+from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.foundation import FedlingError
 from fedling.protocol import Identity, Keys
 from support.fleets import Fleet, write_task
@@ -16,8 +16,8 @@ from support.fleets import Fleet, write_task
 
 def test_a_large_first_round_is_clipped_without_holding_its_updates(tmp_path):
     fleet = Fleet(write_task(tmp_path, devices=80, rounds=1), training={"local_steps": 1})
-    opened, open_call = [], fleet.training.open
-    fleet.training.open = lambda *arguments: opened.append(open_call(*arguments)) or opened[-1]
+    opened, open_call = [], fleet.training._summation._open
+    fleet.training._summation._open = lambda *arguments: opened.append(open_call(*arguments)) or opened[-1]
     assert fleet.run().records[0].updates == 80
     held = [len(accumulator._inner._sizes) for _, accumulator in opened if not accumulator.streams]
     assert max(held) == 24
@@ -78,8 +78,10 @@ def test_a_coordinator_that_stays_tries_again_until_a_device_has_the_model(task,
     Fleet(task, folder=folder).run()
     fleet = Fleet(task, route)
     fleet.network.kill(fleet.coordinator)
-    training = Training(fleet.prepared, fleet.prepared.task.process(), folder, {}, stay=True)
-    fleet.network.connect(Coordinator(training, Identity("@coordinator", Keys.generate(), IN_MEMORY)))
+    training = Training(fleet.prepared, fleet.prepared.task.process(), folder, {})
+    fleet.network.connect(
+        Coordinator(training, Identity("@coordinator", Keys.generate(), IN_MEMORY), stay=True)
+    )
     fleet.network.run(lambda: False, 2000)
     assert {work.held[1] for work in fleet.work.values()} == {training.checkpoint.state.model.digest}
 

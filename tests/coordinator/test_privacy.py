@@ -17,7 +17,7 @@ from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task
 from fedling.federated import Order
 from fedling.firmware_sim import simulate
-from fedling.firmware_sim.simulation import IN_MEMORY
+from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.foundation import FedlingError
 from fedling.models.data import DataError
 from fedling.privacy.accounting import Accountant

@@ -1,7 +1,6 @@
 import msgspec
 import pytest
 
-from fedling.coordinator.status import StatusCollector
 from fedling.edge_client.hardware import describe_hardware
 from fedling.experiment import load_task
 from fedling.experiment.live import RoundProgress, read_devices
@@ -14,9 +13,7 @@ from support.fleets import Fleet, write_task
 
 def watched(task, route=None):
     fleet = Fleet(task, route)
-    watch: StatusCollector = fleet.coordinator._watch
-    watch.begin(fleet.training, [])
-    return fleet, watch
+    return fleet, fleet.coordinator.status
 
 
 def test_each_devices_bytes_are_those_that_crossed_its_topics(task):

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from fedling.edge_client.gossip import GossipPlan, run_peer
 from fedling.edge_client.gossip.graph import neighbours_at
-from fedling.edge_client.gossip.replica_store import ReplicaStore, commit, first_checkpoint
+from fedling.edge_client.gossip.recorder import GossipRecorder
+from fedling.edge_client.gossip.replica_store import ReplicaStore
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
 from fedling.firmware_sim.gossip import GossipSimulation
@@ -159,9 +160,9 @@ def test_a_peer_that_signs_two_histories_is_exposed_to_all_and_left_out(task, tm
     assert not any(
         one.name == "d3" for _, step in peers.steps if step.entry.round == 12 for one in step.entry.credits
     )
-    ReplicaStore(RunFolder(tmp_path), peers.identities["d0"].keys, peers.plan.run).writer(
-        peers.peers["d0"].replica
-    )(None)
+    ReplicaStore(tmp_path, peers.identities["d0"].keys, peers.plan.run).writer(peers.peers["d0"].replica)(
+        None
+    )
     report = verify_ledger(tmp_path)
     assert (report.valid, report.problems, report.exposed) == (False, [], ["d3"])
     assert {credit.name for credit in report.credits} == peers.peers.keys()
@@ -218,9 +219,8 @@ def test_a_peer_whose_own_chain_is_cut_stops_before_it_signs(task, tmp_path, kep
         enrol=lambda who: msgspec.structs.replace(who, keys=keys) if who.name == "d0" else who,
     ).run(3)
     folder, replica, plan = RunFolder(tmp_path), peers.peers["d0"].replica, peers.plan
-    ReplicaStore(folder, keys, plan.run).writer(replica)(None)
-    checkpoint = first_checkpoint(plan, plan.fingerprint)
-    commit(folder, plan, msgspec.structs.replace(checkpoint, round=2, head=replica.own.at(3).head))
+    ReplicaStore(tmp_path, keys, plan.run).writer(replica)(None)
+    GossipRecorder(folder, plan, plan.fingerprint, None).commit(round=2, head=replica.own.at(3).head)
     file = tmp_path / "ledger.jsonl"
     file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:kept])) if kept else file.unlink()
     with pytest.raises(FedlingError, match="Restore it"):

@@ -9,7 +9,6 @@ from click.testing import CliRunner
 
 from fedling.cli.ledger import ledger
 from fedling.coordinator import Training
-from fedling.coordinator.ledger_writer import LedgerWriter
 from fedling.coordinator.workers.worker import Worker
 from fedling.edge_client import LocalWork
 from fedling.edge_client.gossip.replica_store import ReplicaStore
@@ -17,9 +16,11 @@ from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
 from fedling.firmware_sim.executor import Executor
-from fedling.firmware_sim.simulation import IN_MEMORY, direct_transport
+from fedling.firmware_sim.virtual_fleet import direct_transport
+from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.foundation import FedlingError, StoredFormat
 from fedling.ledger.file import KEPT_HEADS, ChainFile, keep_head, read_heads
+from fedling.ledger.writer import LedgerRound, LedgerWriter
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 from fedling.protocol.identity import issue_card
@@ -100,7 +101,7 @@ def test_the_same_holds_for_a_peers_replica(task, tmp_path):
     peers = Peers(task, topology={"kind": "gossip"}, training={"rounds": 2}).run()
     for name in ("d0", "d1"):
         (tmp_path / name).mkdir()
-        books = ReplicaStore(RunFolder(tmp_path / name), peers.identities[name].keys, peers.plan.run)
+        books = ReplicaStore(tmp_path / name, peers.identities[name].keys, peers.plan.run)
         books.writer(peers.peers[name].replica)(None)
     report = verify_ledger(tmp_path / "d0", [tmp_path / "d1"])
     assert (report.valid, report.chains, report.entries) == (True, 4, 12)
@@ -212,16 +213,14 @@ def test_a_run_does_not_go_on_from_a_ledger_that_is_damaged_anywhere(run):
     for content in damaged(lines_of(run / "ledger.jsonl"), 97):
         (run / "ledger.jsonl").write_bytes(content)
         with pytest.raises(FedlingError, match="damaged or cut short"):
-            LedgerWriter(RunFolder(run), head)
+            LedgerWriter(run, 4, head)
 
 
 def enter(run, rounds, keys, fleet=None):
-    keeper, card = (
-        LedgerWriter.without_rollback(RunFolder(run), 0),
-        issue_card(fleet or keys, "@coordinator", keys),
-    )
-    keeper.sign_as(Identity("@coordinator", keys, IN_MEMORY, fleet and fleet.verifying_key, card), {})
-    return [keeper.enter(b"run", round, [b"model"], ()) for round in rounds]
+    card = issue_card(fleet or keys, "@coordinator", keys)
+    identity = Identity("@coordinator", keys, IN_MEMORY, fleet and fleet.verifying_key, card)
+    writer = LedgerWriter(run, rounds[0] - 1, None)
+    return [writer.enter(b"run", round, LedgerRound(identity, {}, [b"model"], ())) for round in rounds]
 
 
 def test_entries_under_a_new_key_need_something_to_vouch_for_them(finished, run):
@@ -265,8 +264,8 @@ def test_a_hosts_ledger_is_at_most_one_round_behind_its_checkpoint(tmp_path):
     enter(tmp_path, [1, 2], Keys.generate())
     checkpoint = StoredFormat("party checkpoint", 1, dict)
     checkpoint.write(tmp_path / "checkpoint", {"rounds": [{"round": 3}]})
-    assert verify_ledger(tmp_path).valid and LedgerWriter.without_rollback(RunFolder(tmp_path), 3).head
+    assert verify_ledger(tmp_path).valid and LedgerWriter(tmp_path, 3, None).head
     checkpoint.write(tmp_path / "checkpoint", {"rounds": [{"round": 4}]})
     assert "tail was cut" in verify_ledger(tmp_path).problems[0]
     with pytest.raises(FedlingError, match="cut short"):
-        LedgerWriter.without_rollback(RunFolder(tmp_path), 4)
+        LedgerWriter(tmp_path, 4, None)

@@ -14,7 +14,7 @@ from fedling.firmware_sim.attacks.adversary import ATTACKS, Adversary
 from fedling.firmware_sim.attacks.goals import mistaken, triggered, with_flipped_labels
 from fedling.firmware_sim.audit.poisoning import poisoning_table
 from fedling.firmware_sim.executor import Executor
-from fedling.firmware_sim.simulation import direct_transport
+from fedling.firmware_sim.virtual_fleet import direct_transport
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
 from fedling.models.examples import Examples, InputSpec, Signature, TargetSpec
@@ -70,15 +70,15 @@ def test_the_attackers_are_dropped_and_no_one_else(ten, attack):
     task = attacked(ten, attack, rule="foolsgold_krum")
     training = trained(task)
     assert training.anomaly_scores.dropped() == liars(task)
-    assert training.last_record.invited == 8 and training.last_record.metrics["accuracy"] > 0.85
+    assert training.recorder.last.invited == 8 and training.recorder.last.metrics["accuracy"] > 0.85
 
 
 def test_the_default_ignores_a_climber_but_drops_nobody(ten):
     task = attacked(ten, "sign_flip", 0.1, 1e6)
     default, unguarded = trained(task), trained(load_task(task, aggregation={"drop": False}))
     assert {name for name, one in default.anomaly_scores.suspects.items() if one.score == 1} == liars(task)
-    assert default.last_record.invited == 10
-    assert default.last_record.metrics["loss"] < 0.9 * unguarded.last_record.metrics["loss"]
+    assert default.recorder.last.invited == 10
+    assert default.recorder.last.metrics["loss"] < 0.9 * unguarded.recorder.last.metrics["loss"]
 
 
 def test_scoring_leaves_a_clean_run_as_it_was(ten):

@@ -7,8 +7,7 @@ import numpy as np
 from fedling.coordinator import Coordinator, Training
 from fedling.edge_client import Device, LocalWork
 from fedling.experiment import Prepared, load_task, prepare
-from fedling.firmware_sim.simulation import IN_MEMORY
-from fedling.firmware_sim.virtual_network import VirtualNetwork
+from fedling.firmware_sim.virtual_network import IN_MEMORY, VirtualNetwork
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 
@@ -75,4 +74,4 @@ class Fleet:
 
     @property
     def accuracy(self):
-        return self.training.last_record.metrics["accuracy"]
+        return self.training.recorder.last.metrics["accuracy"]

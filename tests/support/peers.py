@@ -1,10 +1,9 @@
 """Gossip peers in memory, whose every node and message a test can reach."""
 
 from fedling.edge_client.gossip import GossipPlan, Learner, Peer
-from fedling.edge_client.gossip.replica_store import metrics_of
+from fedling.edge_client.gossip.recorder import metrics_of
 from fedling.experiment import load_task, prepare
-from fedling.firmware_sim.simulation import IN_MEMORY
-from fedling.firmware_sim.virtual_network import VirtualNetwork
+from fedling.firmware_sim.virtual_network import IN_MEMORY, VirtualNetwork
 from fedling.models.data import device_sources
 from fedling.protocol import Identity, Keys
 
