@@ -11,7 +11,7 @@ from collections.abc import Callable
 import msgspec
 
 from ..experiment import RunFolder
-from ..experiment.task.task import CompressionSettings
+from ..experiment.task.settings.task_settings import CompressionSettings
 from ..federated.assets import Assets
 from ..foundation import FedlingError, StoredFormat
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..experiment.task.task import CompressionSettings
+from ..experiment.task.settings.task_settings import CompressionSettings
 from ..foundation import FedlingError, Refusal
 from ..models.bundle import Bundle
 from ..quantization import Float32Codec, Layout, RawUpdate, UpdateCodec, floats

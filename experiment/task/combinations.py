@@ -1,16 +1,18 @@
 """Features that cannot be used together. A task that asks for both is refused, with the reason."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+
+import msgspec
 
 from ...privacy.encrypted_sum import MAX_ENCRYPTED_TERMS
 from ...privacy.neighbours import LEAST_SUMMED
+from ...protocol.topics import is_valid_name
 from .settings.aggregation import MAX_HELD_DEVICES
+from .settings.parties import KINDS, MAX_PARTIES
+from .settings.table import given_keys
+from .settings.task_settings import TaskSettings
 
-if TYPE_CHECKING:
-    from .task import Task
-
-_USES: dict[str, Callable[["Task"], object]] = {
+_USES: dict[str, Callable[[TaskSettings], object]] = {
     "buffer": lambda task: task.training.buffer,
     "wait_for": lambda task: task.training.wait_for < 1,
     "clusters": lambda task: task.training.clusters,
@@ -135,8 +137,54 @@ _CONFLICTS = {
     ("wire = false", "a byte budget"): "a budget counts messages",
 }
 
+# Every key of the other tables that parties heed. Any other is refused, so that none is silently dropped.
+_PARTIES_HEED = {
+    "model": ("source", "size", "outputs", "custom_objects"),
+    "data": ("label", "classes", "decimal", "standardize", "holdout"),
+    "training": ("rounds", "batch_size", "learning_rate", "schedule", "seed"),
+    "compression": ("preset", "coarseness"),
+    "topology": ("kind",),
+    "simulation": ("lost_messages", "crashes"),
+}
+_WHY_NOT = {
+    "data": "each party reads one table, named in [parties.tables]",
+    "privacy": "that hides one update in a sum of many, and parties exchange values for single rows",
+    "aggregation": "every party is needed, so none can be outvoted",
+}
+_ONLY_FOR = {"label_noise": "vertical", "predict": "vertical", "alignment": "transfer"}
 
-def check_combinations(task: "Task") -> None:
+
+def check_combinations(task: TaskSettings) -> None:
+    _check_parties(task)
     for (first, second), reason in _CONFLICTS.items():
         if _USES[first](task) and _USES[second](task):
             raise ValueError(f"{first} cannot be used with {second}, as {reason}")
+    if task.simulation.speed_range > 1 and not task.simulation.hardware:
+        raise ValueError("speed_range slows down [simulation] hardware, so name some")
+
+
+def _check_parties(task: TaskSettings) -> None:
+    """Raise ValueError for what parties cannot do, and for their keys in another kind of task."""
+    kind, parties = task.topology.kind, task.parties
+    for key in given_keys(parties):
+        if kind not in KINDS or _ONLY_FOR.get(key, kind) != kind:
+            kinds = '" or "'.join([_ONLY_FOR[key]] if key in _ONLY_FOR else KINDS)
+            raise ValueError(f'[parties] {key} belongs to [topology] kind = "{kinds}"')
+    if kind not in KINDS:
+        return
+    for table in (field.name for field in msgspec.structs.fields(task) if field.name != "parties"):
+        for key in given_keys(getattr(task, table)):
+            if key not in _PARTIES_HEED.get(table, ()):
+                why = _WHY_NOT.get(table, "it is for a fleet of devices that share one model")
+                raise ValueError(f'[{table}] {key} cannot be used with kind = "{kind}", as {why}')
+    if not 2 <= len(parties.tables) <= MAX_PARTIES:
+        raise ValueError(f'[parties.tables] must list 2 to {MAX_PARTIES} parties, as in bank = "bank.csv"')
+    for name in parties.tables:
+        if not is_valid_name(name) or name[0] in "@." or "/" in name:
+            raise ValueError(
+                f"{name[:80]!r} cannot name a party. Use up to 64 printable characters without '/', "
+                "the first of them not '@' or '.'"
+            )
+    if parties.host not in parties.tables:
+        who = "holds the labels" if kind == "vertical" else "averages the shared part"
+        raise ValueError(f"[parties] host must name the party that {who}: {', '.join(parties.tables)}")

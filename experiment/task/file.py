@@ -10,8 +10,9 @@ import msgspec
 from ...foundation import FedlingError, PathLike, did_you_mean
 from ...models.zoo import ZOO
 from .settings import parties
+from .settings.task_settings import CHOICES
 from .settings.zoo import ZOO_SERVER, ZOO_TRAINING
-from .task import CHOICES, Task
+from .task import Task
 
 MAX_TASK_CHARACTERS = 1024 * 1024
 _PATH_KEYS = (("data", "train"), ("data", "test"), ("data", "public"), ("model", "custom_objects"))

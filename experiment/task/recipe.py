@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from typing import TYPE_CHECKING
 
 from ...federated import (
     RULES,
@@ -20,14 +19,12 @@ from ...federated import (
 from ...foundation import FedlingError
 from ...foundation.user_code import user_errors, user_function
 from ...quantization import Compression
-
-if TYPE_CHECKING:
-    from .task import Task, TrainingSettings
+from .settings.task_settings import TaskSettings, TrainingSettings
 
 WORKING_SHARE = 0.7  # of the deadline, when partial work is accepted; the rest is for the wire
 
 
-def build_process(task: "Task", compression: Compression) -> LearningProcess:
+def build_process(task: TaskSettings, compression: Compression) -> LearningProcess:
     training = task.training
     given = {"learning_rate": training.server_learning_rate, "momentum": training.server_momentum}
     server = SERVER_OPTIMIZERS[training.server_optimizer](**{k: v for k, v in given.items() if v is not None})
@@ -45,7 +42,7 @@ def build_process(task: "Task", compression: Compression) -> LearningProcess:
     return dataclasses.replace(process, algorithm=algorithm)
 
 
-def _client_work(training: "TrainingSettings") -> ClientWork:
+def _client_work(training: TrainingSettings) -> ClientWork:
     if training.algorithm == "fedsgd":
         return FullGradient(training.learning_rate)
     partial = bool(training.proximal) if training.partial_work is None else training.partial_work
@@ -55,7 +52,7 @@ def _client_work(training: "TrainingSettings") -> ClientWork:
     )
 
 
-def _aggregator(task: "Task") -> Aggregator:
+def _aggregator(task: TaskSettings) -> Aggregator:
     training, rule = task.training, task.aggregation.rule
     mean: Aggregator = WeightedMean()
     if training.weighting == "agnostic":

@@ -15,7 +15,7 @@ import numpy as np
 from ..bundle import Export
 from ..examples import Examples, InputScaling
 from .cache import cache_path, recall, remember
-from .source import PLAIN_ENCODER, ModelSource, Part, build_model
+from .source import PLAIN_ENCODER, ModelSource, Part
 from .startup import quiet_tensorflow
 
 __all__ = [
@@ -33,6 +33,8 @@ __all__ = [
 def load_model(source: ModelSource) -> Any:
     """The compiled keras.Model. Its initial weights follow from the source's seed."""
     with quiet_tensorflow():
+        from .building import build_model
+
         return build_model(source)
 
 
@@ -79,7 +81,7 @@ def final_files(
     with quiet_tensorflow():
         from .finished import finish
 
-        return finish(build_model(source), source.input_shapes, weights, scaling, calibration)
+        return finish(load_model(source), source.input_shapes, weights, scaling, calibration)
 
 
 def joined_files(
@@ -100,4 +102,4 @@ def tflite_metrics(source: ModelSource, tflite: bytes, examples: Examples) -> di
     with quiet_tensorflow():
         from .finished import measure
 
-        return measure(build_model(source), source.input_shapes, tflite, examples)
+        return measure(load_model(source), source.input_shapes, tflite, examples)

@@ -1,1 +1,1 @@
-"""The tables of the task file that belong to one feature each."""
+"""The tables of the task file. `task_settings.py` has the general ones, and each feature has its own."""

@@ -6,8 +6,6 @@ from msgspec import Meta
 
 from .table import Table, Whole
 
-CHOICES = {}
-
 MAX_PEERS = 3000  # one message lists the heads of all their chains
 
 

@@ -1,42 +1,22 @@
 """[parties]: vertical and transfer learning. `docs/vertical.md` describes each key."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from ....foundation import FedlingError, did_you_mean
-from ....protocol.topics import is_valid_name
 from .table import Table
-
-if TYPE_CHECKING:
-    from ..task import Task
 
 KINDS = ("vertical", "transfer")
 MAX_PARTIES = 32
-CHOICES = {}
 
 _Name = Annotated[str, Meta(min_length=1)]
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "training": {"rounds": 20, "batch_size": 256, "learning_rate": 0.005, "schedule": "cosine"},
     "data": {"standardize": True, "holdout": 0.2},
 }
-# Every key of the other tables that parties heed. Any other is refused, so that none is silently dropped.
-_HEEDED = {
-    "model": ("source", "size", "outputs", "custom_objects"),
-    "data": ("label", "classes", "decimal", "standardize", "holdout"),
-    "training": ("rounds", "batch_size", "learning_rate", "schedule", "seed"),
-    "compression": ("preset", "coarseness"),
-    "topology": ("kind",),
-    "simulation": ("lost_messages", "crashes"),
-}
-_WHY_NOT = {
-    "data": "each party reads one table, named in [parties.tables]",
-    "privacy": "that hides one update in a sum of many, and parties exchange values for single rows",
-    "aggregation": "every party is needed, so none can be outvoted",
-}
-_ONLY_FOR = {"label_noise": "vertical", "predict": "vertical", "alignment": "transfer"}
 
 
 class PartyTable(Table, frozen=True, kw_only=True):
@@ -84,40 +64,3 @@ def resolved(tables: dict[str, Any], folder: Path) -> dict[str, Any]:
         parties["tables"] = {name: own(table) for name, table in parties["tables"].items()}
     defaults = {name: keys | tables.get(name, {}) for name, keys in _DEFAULTS.items()}
     return tables | defaults | {"parties": parties}
-
-
-def check(task: "Task") -> None:
-    """Raise ValueError for what parties cannot do, and for their keys in another kind of task."""
-    kind, parties = task.topology.kind, task.parties
-    for key in _given(parties):
-        if kind not in KINDS or _ONLY_FOR.get(key, kind) != kind:
-            kinds = '" or "'.join([_ONLY_FOR[key]] if key in _ONLY_FOR else KINDS)
-            raise ValueError(f'[parties] {key} belongs to [topology] kind = "{kinds}"')
-    if kind not in KINDS:
-        return
-    for table in (field.name for field in msgspec.structs.fields(task) if field.name != "parties"):
-        for key in _given(getattr(task, table)):
-            if key not in _HEEDED.get(table, ()):
-                why = _WHY_NOT.get(table, "it is for a fleet of devices that share one model")
-                raise ValueError(f'[{table}] {key} cannot be used with kind = "{kind}", as {why}')
-    if not 2 <= len(parties.tables) <= MAX_PARTIES:
-        raise ValueError(f'[parties.tables] must list 2 to {MAX_PARTIES} parties, as in bank = "bank.csv"')
-    for name in parties.tables:
-        if not is_valid_name(name) or name[0] in "@." or "/" in name:
-            raise ValueError(
-                f"{name[:80]!r} cannot name a party. Use up to 64 printable characters without '/', "
-                "the first of them not '@' or '.'"
-            )
-    if parties.host not in parties.tables:
-        who = "holds the labels" if kind == "vertical" else "averages the shared part"
-        raise ValueError(f"[parties] host must name the party that {who}: {', '.join(parties.tables)}")
-
-
-def _given(table: msgspec.Struct) -> list[str]:
-    """The keys that are not at their defaults."""
-    return [
-        key.name
-        for key in msgspec.structs.fields(table)
-        if getattr(table, key.name)
-        != (key.default if key.default_factory is msgspec.NODEFAULT else key.default_factory())
-    ]

@@ -13,3 +13,13 @@ Shape = tuple[Whole, ...]
 
 class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
+
+
+def given_keys(table: msgspec.Struct) -> list[str]:
+    """The keys that are not at their defaults."""
+    return [
+        key.name
+        for key in msgspec.structs.fields(table)
+        if getattr(table, key.name)
+        != (key.default if key.default_factory is msgspec.NODEFAULT else key.default_factory())
+    ]
