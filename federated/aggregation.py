@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..quantization import AnyUpdateCodec, Float32Codec, Layout, RoundInfo
+from ..quantization import Float32Codec, Layout, RoundInfo, UpdateCodec
 from .contribution import Contribution
 from .fixed_point import ExactSum, VectorSum
 from .upload import Upload
@@ -103,7 +103,7 @@ class Compressed:
     """`inner`, with updates coded as `choose` says for each round."""
 
     inner: Aggregator
-    choose: Callable[[Layout, RoundInfo], AnyUpdateCodec]
+    choose: Callable[[Layout, RoundInfo], UpdateCodec]
 
     def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         upload, codec = self.inner.upload(state, layout, pace), self.choose(layout, pace)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ..foundation import Refusal, unpack
+from ..foundation import Refusal, decoder_of, unpack
 from ..models.bundle import Bundle
 from ..quantization import Delta, Layout, RawUpdate, SubModel, cut, floats
 from .clustering import DataSketch, HardwareClass
@@ -130,7 +130,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         return Contribution(result.examples, sums, update, state_update, result.examples)
 
 
-_ORDER = msgspec.msgpack.Decoder(Order)
+_ORDER = decoder_of(Order)
 _RESULT = msgspec.msgpack.Decoder(_Result)
 
 

@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ..quantization import AnyUpdateCodec, Layout, RawUpdate, l2_norm, steps
+from ..quantization import Layout, RawUpdate, UpdateCodec, l2_norm, steps
 
 _Code = Annotated[int, Meta(ge=-steps.LIMIT, le=steps.LIMIT)]
 
 
 class Upload(msgspec.Struct, frozen=True, array_like=True):
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
     caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
 
     def clipped(self, update: np.ndarray, examples: int) -> np.ndarray:

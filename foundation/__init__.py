@@ -5,7 +5,7 @@ from .child_process import end_with_parent
 from .errors import FedlingError, Refusal, did_you_mean
 from .folder_lock import locked
 from .json_file import read_json, write_json
-from .packing import StoredFormat, digest, pack, unpack, unpack_arrays
+from .packing import StoredFormat, decoder_of, digest, pack, unpack, unpack_arrays
 from .paths import PathLike
 from .units import byte_size, duration
 
@@ -15,6 +15,7 @@ __all__ = [
     "Refusal",
     "StoredFormat",
     "byte_size",
+    "decoder_of",
     "did_you_mean",
     "digest",
     "duration",

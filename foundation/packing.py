@@ -25,6 +25,15 @@ def unpack(decoder: "msgspec.msgpack.Decoder[T]", content: bytes) -> T:
         raise Refusal(f"it is malformed ({str(error)[:120]})") from None
 
 
+def decoder_of(schema: Any) -> "msgspec.msgpack.Decoder[Any]":
+    """For a schema that holds a class with a `from_wire` of its own, such as an update codec."""
+    return msgspec.msgpack.Decoder(schema, dec_hook=_from_wire)
+
+
+def _from_wire(kind: Any, value: Any) -> Any:
+    return kind.from_wire(value) if hasattr(kind, "from_wire") else value
+
+
 def digest(*pieces: Any) -> bytes:
     """The short name of some content: the first 8 bytes of its SHA-256."""
     running = hashlib.sha256()
@@ -54,8 +63,7 @@ def pack(value: Any) -> bytes:
 
 def unpack_arrays(schema: type[T], content: bytes) -> T:
     """The inverse of `pack`."""
-    decoder = msgspec.msgpack.Decoder(schema, ext_hook=_unpack_array, dec_hook=lambda _type, value: value)
-    return unpack(decoder, content)
+    return unpack(msgspec.msgpack.Decoder(schema, ext_hook=_unpack_array, dec_hook=_from_wire), content)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Updates up and models down, as few and small integers."""
 
 from . import steps
-from .codecs import AnyUpdateCodec
 from .dropout import SubModel, cut
 from .grid import ModelBasis
 from .importance import IMPORTANCE
@@ -16,7 +15,6 @@ from .update_codec import Float32Codec, RawUpdate, UpdateCodec, floats
 __all__ = [
     "IMPORTANCE",
     "PRESETS",
-    "AnyUpdateCodec",
     "Compression",
     "Delta",
     "Float32Codec",

@@ -4,25 +4,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .codecs import AnyUpdateCodec
 from .importance import IMPORTANCE
 from .layout import Layout
 from .model_publisher import ModelPublisher, RoundInfo
 from .pruning import Carried, Sampled
 from .tracking import TrackingPublisher, precision_for
-from .update_codec import Float32Codec
+from .update_codec import Float32Codec, UpdateCodec
 
 
 @dataclass(frozen=True)
 class Compression:
-    uplink: Callable[[Layout, RoundInfo], AnyUpdateCodec]
+    uplink: Callable[[Layout, RoundInfo], UpdateCodec]
     downlink: ModelPublisher
 
 
 def auto(coarseness: float = 1.0, importance: str | None = None, dropout: float = 0.0) -> Compression:
     """Chooses the codec by how often devices return, and each step by the scale of what it codes."""
 
-    def uplink(layout: Layout, pace: RoundInfo) -> AnyUpdateCodec:
+    def uplink(layout: Layout, pace: RoundInfo) -> UpdateCodec:
         often = pace.often
         step = coarseness * (4 if often else 4.75 if pace.adaptive else 16) * precision_for(layout, pace)
         score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))

@@ -14,7 +14,7 @@ from . import entropy_coding, rotation, rounding, steps
 from .importance import IMPORTANCE
 from .layout import Delta, Layout
 from .low_rank import MAX_SHIFT, LowRankFactors, find_terms
-from .update_codec import RawUpdate, UpdateCodec
+from .update_codec import RawUpdate, TaggedCodec, register
 
 MAX_RANK = 8
 MAX_COARSENESS = 96
@@ -24,7 +24,7 @@ _Seed = Annotated[bytes, Meta(max_length=rotation.SEED_BYTES)]
 _CODED = msgspec.msgpack.Decoder(tuple[steps.Differences, tuple[_Shifts, ...], _Seed, bytes])
 
 
-class _Pruned(UpdateCodec, frozen=True):
+class _Pruned(TaggedCodec, frozen=True):
     coarseness: Annotated[int, Meta(ge=-64, le=MAX_COARSENESS)]  # the step's code, in typical entries
     rank: Annotated[int, Meta(ge=0, le=MAX_RANK)] = 4
     importance: Annotated[int, Meta(ge=0, lt=len(IMPORTANCE))] = 0
@@ -95,6 +95,7 @@ class _Pruned(UpdateCodec, frozen=True):
         return Delta.dense(layout.scale(update, sizes))
 
 
+@register
 class Sampled(_Pruned, frozen=True, tag=1):
     """For devices seen rarely: the decoded update is unbiased, so nothing needs remembering."""
 
@@ -105,6 +106,7 @@ class Sampled(_Pruned, frozen=True, tag=1):
         return rotation.rotate_and_prune(values, layout, rng)
 
 
+@register
 class Carried(_Pruned, frozen=True, tag=2):
     """For devices seen often: the most important entries go now, and the rest is carried forward."""
 

@@ -7,9 +7,8 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from ..foundation import Refusal, digest, unpack
+from ..foundation import Refusal, decoder_of, digest, unpack
 from . import entropy_coding, steps
-from .codecs import AnyUpdateCodec
 from .dropout import SubModel
 from .grid import ModelBasis, QuantizedWeights
 from .layout import Delta, Layout
@@ -19,7 +18,7 @@ from .update_codec import UpdateCodec, floats
 class UpdateLog(msgspec.Struct, frozen=True):
     """Coded updates that add up to the weights: from zero, or if `cumulative` from the origin."""
 
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
     updates: tuple[bytes, ...]
     cumulative: bool
 
@@ -63,13 +62,13 @@ class _GridChange(_Patch, frozen=True, tag=1):
 
 
 class _Updates(_Patch, frozen=True, tag=2):
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
     updates: tuple[bytes, ...]
     cumulative: bool
     state: bytes
 
 
-_PATCH = msgspec.msgpack.Decoder(_Floats | _GridChange | _Updates)
+_PATCH = decoder_of(_Floats | _GridChange | _Updates)
 
 
 def make_patch(base: Model | None, target: Model, basis: ModelBasis) -> bytes:

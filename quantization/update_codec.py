@@ -1,8 +1,11 @@
-"""What every way of coding an update has in common, and the uncompressed one."""
+"""The interface of update codecs, the table of those that this process has loaded, and the float32 one.
+
+A codec is a `TaggedCodec` with a tag of its own and `@register`. Importing its module makes it known.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,11 +22,22 @@ class RawUpdate:
     gradient: Callable[[], np.ndarray] | None = None  # costs one more step, so it is computed on demand
 
 
-class UpdateCodec(msgspec.Struct, frozen=True, array_like=True):
-    """A codec with its settings. The coordinator sends it to the device, so both hold the same one."""
+class UpdateCodec:
+    """A way to compress an update, with its settings. The coordinator sends it to the device."""
 
-    # Whether the device keeps what a coded update left out, and adds it to its next one.
+    __slots__ = ()
+
+    # Error feedback: the device keeps the residual that a coded update left out, and adds it to its next one.
     carries_error: ClassVar[bool] = False
+
+    @staticmethod
+    def from_wire(fields: object) -> "UpdateCodec":
+        """The codec that `[tag, *settings]` stands for."""
+        if not (isinstance(fields, list) and fields and type(fields[0]) is int):
+            raise ValueError("Expected a codec's number and its settings")
+        if fields[0] not in CODECS:
+            raise Refusal(f"it has not loaded update codec {fields[0]}")
+        return msgspec.convert(fields, CODECS[fields[0]])
 
     @property
     def max_carried_ratio(self) -> float:
@@ -48,6 +62,21 @@ class UpdateCodec(msgspec.Struct, frozen=True, array_like=True):
         return coded, trained.update - self.decode(coded, layout).to_dense(layout.size)
 
 
+class TaggedCodec(UpdateCodec, msgspec.Struct, frozen=True, array_like=True):
+    """The base of every codec: a struct that crosses the wire as its tag and then its fields."""
+
+
+CODECS: dict[object, type[TaggedCodec]] = {}  # by tag
+_Codec = TypeVar("_Codec", bound=TaggedCodec)
+
+
+def register(codec: type[_Codec]) -> type[_Codec]:
+    """Let orders and patches name this codec, in this process."""
+    if (holder := CODECS.setdefault(codec.__struct_config__.tag, codec)) is not codec:
+        raise TypeError(f"{codec.__name__} has the same tag as {holder.__name__}")
+    return codec
+
+
 def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
     """Exactly `size` little-endian floats."""
     expected_bytes = size * np.dtype(dtype).itemsize
@@ -56,7 +85,8 @@ def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
     return np.frombuffer(coded, dtype)
 
 
-class Float32Codec(UpdateCodec, frozen=True, tag=0):
+@register
+class Float32Codec(TaggedCodec, frozen=True, tag=0):
     def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         return trained.update.astype("<f4", copy=False).tobytes()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...quantization import PRESETS, AnyUpdateCodec, Compression, ModelPublisher
+from ...quantization import PRESETS, Compression, ModelPublisher, UpdateCodec
 from ...quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
 from ...quantization.baselines.codec_publisher import CodecPublisher
 
@@ -20,11 +20,11 @@ class Method:
     limits: tuple[float, float] = (0, 0)
 
 
-def _up(codec: AnyUpdateCodec) -> Compression:
+def _up(codec: UpdateCodec) -> Compression:
     return Compression(lambda _layout, _pace: codec, ModelPublisher())
 
 
-def _both(codec: AnyUpdateCodec) -> Compression:
+def _both(codec: UpdateCodec) -> Compression:
     return Compression(lambda _layout, _pace: codec, CodecPublisher(codec))
 
 

@@ -1,4 +1,7 @@
-"""Published codecs to compare with, built from Fedling's own parts wherever those are no worse."""
+"""Published codecs to compare with, built from Fedling's own parts wherever those are no worse.
+
+Nothing that a device or a coordinator runs imports this package, so they do not know these codecs.
+"""
 
 from .elias_gamma import EliasGamma
 from .low_precision import EightBit, Float16

@@ -4,20 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..codecs import AnyUpdateCodec
 from ..grid import ModelBasis
 from ..layout import Layout
 from ..model_publisher import Memory, ModelPublisher, ServerStep
 from ..origin import encode_origin
 from ..published_model import Model, UpdateLog, with_updates
-from ..update_codec import RawUpdate
+from ..update_codec import RawUpdate, UpdateCodec
 
 
 @dataclass(frozen=True)
 class CodecPublisher(ModelPublisher):
     """Codes the whole model each round or, with a codec that carries its error, what devices still lack."""
 
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
 
     def origin(
         self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int

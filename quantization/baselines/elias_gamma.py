@@ -12,13 +12,14 @@ from msgspec import Meta
 from ...foundation import Refusal, unpack
 from .. import bit_packing, rounding
 from ..layout import Delta, Layout
-from ..update_codec import RawUpdate, UpdateCodec
+from ..update_codec import RawUpdate, TaggedCodec, register
 
 _CODED = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes])
 _ONE = np.uint64(1)
 
 
-class EliasGamma(UpdateCodec, frozen=True, tag=8):
+@register
+class EliasGamma(TaggedCodec, frozen=True, tag=8):
     step: Annotated[float, Meta(ge=1e-20, le=1e20)]
 
     def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:

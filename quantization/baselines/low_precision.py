@@ -3,10 +3,11 @@
 import numpy as np
 
 from ..layout import Delta, Layout
-from ..update_codec import RawUpdate, UpdateCodec, floats
+from ..update_codec import RawUpdate, TaggedCodec, floats, register
 
 
-class Float16(UpdateCodec, frozen=True, tag=3):
+@register
+class Float16(TaggedCodec, frozen=True, tag=3):
     def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         with np.errstate(over="ignore"):  # the coordinator refuses what overflows
             return trained.update.astype("<f2").tobytes()
@@ -15,7 +16,8 @@ class Float16(UpdateCodec, frozen=True, tag=3):
         return Delta.dense(floats(coded, "<f2", layout.size).astype(np.float32))
 
 
-class EightBit(UpdateCodec, frozen=True, tag=4):
+@register
+class EightBit(TaggedCodec, frozen=True, tag=4):
     """TensorFlow Federated's: 256 even levels over each tensor's range, rounded at random.
 
     TFF leaves tensors of up to 20,000 entries as they are. Here all are quantized, which is cheaper.

@@ -7,10 +7,11 @@ from msgspec import Meta
 
 from .. import entropy_coding, rounding
 from ..layout import Delta, Layout
-from ..update_codec import RawUpdate, UpdateCodec, floats
+from ..update_codec import RawUpdate, TaggedCodec, floats, register
 
 
-class Qsgd(UpdateCodec, frozen=True, tag=5):
+@register
+class Qsgd(TaggedCodec, frozen=True, tag=5):
     levels: Annotated[int, Meta(ge=1, le=2**20)]  # between zero and the bucket's length
 
     def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:

@@ -9,12 +9,12 @@ from msgspec import Meta
 from ...foundation import unpack
 from .. import entropy_coding
 from ..layout import Delta, Layout
-from ..update_codec import RawUpdate, UpdateCodec, floats
+from ..update_codec import RawUpdate, TaggedCodec, floats, register
 
 _CODED = msgspec.msgpack.Decoder(tuple[bytes, bytes])
 
 
-class _Largest(UpdateCodec, frozen=True):
+class _Largest(TaggedCodec, frozen=True):
     one_in: Annotated[int, Meta(ge=1)]
     carries_error: ClassVar[bool] = True
 
@@ -29,6 +29,7 @@ class _Largest(UpdateCodec, frozen=True):
         return entropy_coding.encode(Delta(kept, np.sign(update[kept]).astype(np.int32))), magnitudes[kept]
 
 
+@register
 class TopK(_Largest, frozen=True, tag=6):
     """Stich et al. 2018, with each magnitude in 8 bits on a logarithmic scale instead of 32."""
 
@@ -47,6 +48,7 @@ class TopK(_Largest, frozen=True, tag=6):
         return Delta(signs.indices, signs.values.astype(np.float32) * magnitudes)
 
 
+@register
 class SparseTernary(_Largest, frozen=True, tag=7):
     """Sattler et al. 2019: every kept entry gets the mean magnitude."""
 

@@ -1,14 +1,22 @@
 import contextlib
 import random
 import tracemalloc
-import typing
 
 import msgspec
 import numpy as np
 import pytest
 
-from fedling.foundation import Refusal
-from fedling.quantization import IMPORTANCE, AnyUpdateCodec, Float32Codec, Layout, RawUpdate, RoundInfo, auto
+from fedling.foundation import Refusal, decoder_of, unpack
+from fedling.quantization import (
+    IMPORTANCE,
+    Float32Codec,
+    Layout,
+    RawUpdate,
+    RoundInfo,
+    UpdateCodec,
+    auto,
+    update_codec,
+)
 from fedling.quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
 from fedling.quantization.pruning import Carried, Sampled
 
@@ -38,10 +46,22 @@ def sent(codec, update, rng, layout=LAYOUT):
 
 
 def test_every_codec_is_tested_and_survives_the_wire():
-    assert {type(codec) for codec in CODECS} == set(typing.get_args(AnyUpdateCodec))
-    assert [
-        msgspec.msgpack.decode(msgspec.msgpack.encode(codec), type=AnyUpdateCodec) for codec in CODECS
-    ] == CODECS
+    assert {type(codec) for codec in CODECS} == set(update_codec.CODECS.values())
+    assert [decoder_of(UpdateCodec).decode(msgspec.msgpack.encode(codec)) for codec in CODECS] == CODECS
+
+
+@pytest.mark.parametrize("fields", [None, [], "x", [[1]], [True, 8], [1.0, 8], [1], [1, 1000], [1, "8"]])
+def test_a_malformed_codec_is_refused(fields):
+    with pytest.raises(Refusal, match="malformed"):
+        unpack(decoder_of(UpdateCodec), msgspec.msgpack.encode(fields))
+
+
+def test_two_codecs_cannot_share_a_tag():
+    class Twin(update_codec.TaggedCodec, frozen=True, tag=1):
+        pass
+
+    with pytest.raises(TypeError, match="Twin has the same tag as Sampled"):
+        update_codec.register(Twin)
 
 
 @pytest.mark.parametrize(
