@@ -15,13 +15,7 @@ _LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
 
 @click.command()
 @task_argument
-@click.option(
-    "--out",
-    type=FOLDER,
-    default="runs/audit",
-    show_default=True,
-    help="For audit.html and audit.json.",
-)
+@click.option("--out", type=FOLDER, default="runs/audit", help="For audit.html and audit.json.")
 @click.option(
     "--trial",
     "trials",
@@ -45,7 +39,6 @@ _LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
     "watched_round",
     type=click.IntRange(min=1),
     default=1,
-    show_default=True,
     metavar="ROUND",
     help="The round whose updates are attacked.",
 )
@@ -56,15 +49,11 @@ _LEAK_STYLES = ((0.5, "red"), (0.15, "yellow"))
     help="That each device holds in that round.  [default: one batch, and a whole round's]",
 )
 @click.option(
-    "--steps",
-    type=click.IntRange(1, 100_000),
-    default=1000,
-    show_default=True,
-    help="Of gradient inversion's search.",
+    "--steps", type=click.IntRange(1, 100_000), default=1000, help="Of gradient inversion's search."
 )
 @click.option("--attack", "attacks", multiple=True, metavar="NAME", help="Poison in only these ways.")
 @click.option("--rule", "rules", multiple=True, metavar="NAME", help="Meet poison with only these rules.")
-@click.option("--seeds", type=click.IntRange(1, 100), default=1, show_default=True, help="For poisoning.")
+@click.option("--seeds", type=click.IntRange(1, 100), default=1, help="For poisoning.")
 @click.option(
     "--attackers",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),

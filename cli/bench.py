@@ -40,16 +40,14 @@ def bench() -> None:
     "--out",
     type=FOLDER,
     default="runs/bandwidth",
-    show_default=True,
     help="For the results, and for the finished trials that let a sweep resume.",
 )
 @click.option("--method", "methods", multiple=True, metavar="NAME", help="Race only these against float32.")
-@click.option("--seeds", type=click.IntRange(1, 100), default=3, show_default=True)
+@click.option("--seeds", type=click.IntRange(1, 100), default=3)
 @click.option(
     "--rounds",
     type=click.IntRange(min=1),
     default=150,
-    show_default=True,
     help="float32's rounds, which set the target. Each method gets twice as many.",
 )
 @click.option("--metric", help="A Keras metric's name.  [default: the model's first]")
@@ -63,15 +61,7 @@ def bench() -> None:
 @click.option("--scheduler", metavar="ADDRESS", help="Run the trials on this Dask cluster instead.")
 @_measuring
 def bandwidth(
-    task: Path,
-    out: Path,
-    methods: tuple[str, ...],
-    seeds: int,
-    rounds: int,
-    metric: str | None,
-    vary: tuple[str, ...],
-    jobs: int | None,
-    scheduler: str | None,
+    task: Path, out: Path, methods: tuple[str, ...], vary: tuple[str, ...], **options: Any
 ) -> object:
     """Count the MQTT bytes that each method needs to reach float32's accuracy."""
     from ..firmware_sim.benchmarks import METHODS, compare, result_rows, write_results
@@ -80,17 +70,7 @@ def bandwidth(
     if bad := [text for text in vary if not text.partition("=")[2] or "." not in text.partition("=")[0]]:
         raise click.BadParameter(f"write {bad[0]!r} as in training.local_epochs=1,2", param_hint="--vary")
     swept = {key: values.split(",") for key, _, values in (text.partition("=") for text in vary)}
-    comparisons = compare(
-        task,
-        out,
-        methods=methods or tuple(METHODS),
-        seeds=seeds,
-        rounds=rounds,
-        metric=metric,
-        vary=swept,
-        jobs=jobs,
-        scheduler=scheduler,
-    )
+    comparisons = compare(task, out, methods=methods or tuple(METHODS), vary=swept, **options)
     write_results(comparisons, out)
     for comparison in comparisons:
         title = f"{comparison.variant}: " if comparison.variant else ""
@@ -186,7 +166,7 @@ def codec() -> object:
 
 @bench.command()
 @task_argument
-@click.option("--rounds", type=click.IntRange(min=1), default=50, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=50)
 @_measuring
 def wire(task: Path, rounds: int) -> object:
     """Check simulated bytes against a proxy in front of Mosquitto, and measure what TLS adds."""
@@ -212,12 +192,8 @@ def wire(task: Path, rounds: int) -> object:
 
 
 @bench.command()
-@click.option(
-    "--devices", type=click.IntRange(10, 60_000), default=10_000, show_default=True, help="Connected at once."
-)
-@click.option(
-    "--rounds", type=click.IntRange(10, 100_000), default=2000, show_default=True, help="Of the long run."
-)
+@click.option("--devices", type=click.IntRange(10, 60_000), default=10_000, help="Connected at once.")
+@click.option("--rounds", type=click.IntRange(10, 100_000), default=2000, help="Of the long run.")
 @_measuring
 def scale(devices: int, rounds: int) -> object:
     """Load one coordinator, through Mosquitto with mutual TLS. A round has a tenth of the devices."""

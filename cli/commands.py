@@ -41,7 +41,9 @@ _once = click.option(
 _wait = click.option("--wait", is_flag=True, help="Keep trying if the broker is not up yet.")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True}
+)
 @click.version_option(package_name="fedling")
 @click.option(
     "--log-format",
@@ -57,7 +59,6 @@ _wait = click.option("--wait", is_flag=True, help="Keep trying if the broker is 
     default="info",
     envvar="FEDLING_LOG_LEVEL",
     show_envvar=True,
-    show_default=True,
 )
 def fedling(log_format: str, log_level: str) -> None:
     """Federated learning for small devices: Keras in, TFLite on the device, tiny updates over MQTT."""
@@ -93,7 +94,6 @@ def demo(name: str, out: Path | None, rounds: int | None, showing: RunDisplay) -
     "--template",
     type=click.Choice(["table", "keyboard"]),
     default="table",
-    show_default=True,
     help="A classifier of sensor readings, or next-word prediction with secure aggregation.",
 )
 def init(folder: Path, template: str) -> None:
@@ -213,17 +213,10 @@ def rollback(run: Path, round: int | None, as_json: bool) -> None:
 @click.option(
     "--require",
     default="charging,cool",
-    show_default=True,
     metavar="LIST",
     help="Train only while these hold: charging, cool, idle, unmetered. Or 'nothing'.",
 )
-@click.option(
-    "--max-celsius",
-    type=click.FloatRange(20, 150),
-    default=75.0,
-    show_default=True,
-    help="What is still cool.",
-)
+@click.option("--max-celsius", type=click.FloatRange(20, 150), default=75.0, help="What is still cool.")
 @_once
 @_wait
 @click.option(

@@ -29,6 +29,7 @@ from ..protocol.refusal_log import printable
 from .lines import print_lines
 
 console = Console(markup=False, highlight=False, emoji=False)
+_FILES = ("model.keras", "model.tflite", "encoder.tflite", "head.tflite", "predictions.csv", "report.html")
 # Fedling's own measurements, whose names alone say little.
 _MEASUREMENTS = {
     "dissimilarity": "Dissimilarity of the last round's updates, 1 where all agree",
@@ -143,7 +144,30 @@ def show_summary(summary: Summary, run: Path, *, modelled: bool = False) -> None
         )
     if modelled:
         console.print(f"On the modelled hardware and links, the rounds took {duration(summary.elapsed_s)}.")
-    files = [name for name in ("model.keras", "model.tflite", "report.html") if (run / name).exists()]
+    _show_files(run)
+
+
+def show_party(summary: Summary, run: Path) -> None:
+    measurements = dict(summary.measurements)
+    shared = measurements.pop("shared_people")
+    console.print(
+        f"\n{summary.rounds} rounds among {summary.devices} parties that share {shared:,} people.\n"
+    )
+    if summary.metrics:
+        results = table("", f"on {summary.evaluated_on}", *(f"at {name}" for name in measurements))
+        for metric, value in summary.metrics.items():
+            results.add_row(
+                metric, number(value), *(number(own.get(metric)) for own in measurements.values())
+            )
+        console.print(results, "")
+    console.print(
+        f"Over MQTT: {byte_size(summary.bytes.up)} to the host and {byte_size(summary.bytes.down)} from it."
+    )
+    _show_files(run)
+
+
+def _show_files(run: Path) -> None:
+    files = [name for name in _FILES if (run / name).exists()]
     console.print(f"\nThe run is in {run}: {', '.join(files)} and summary.json.", soft_wrap=True)
 
 

@@ -15,11 +15,7 @@ _TEXT = click.File(encoding="utf-8-sig", errors="replace")
 _folder = click.argument("folder", type=FOLDER, metavar="DIR")
 _key = click.option("--key", type=FILE, help="The enrolment key.  [default: DIR/enrolment.key]")
 _days = click.option(
-    "--days",
-    type=click.IntRange(1, 36_500),
-    default=1825,
-    show_default=True,
-    help="How long certificates last.",
+    "--days", type=click.IntRange(1, 36_500), default=1825, help="How long certificates last."
 )
 _out = click.option("--out", type=FOLDER, help="For the identity files.  [default: DIR/identities]")
 
@@ -129,7 +125,7 @@ def fleet() -> None:
 @click.option("--broker", metavar="URL", help="Use an existing broker: mqtts://, wss://, mqtt:// or ws://.")
 @click.option("--authority", type=_TEXT, help="The certificate that vouches for it.  [default: the system's]")
 @click.option("--prefix", help="Of the fleet's topics.  [default: fedling]")
-@click.option("--keepalive", type=click.IntRange(1, 65535), default=120, show_default=True, metavar="SECONDS")
+@click.option("--keepalive", type=click.IntRange(1, 65535), default=120, metavar="SECONDS")
 @_login
 @_key
 @_days
@@ -231,9 +227,7 @@ def revoke(folder: Path, names: tuple[str, ...], unlisted: bool, key: Path | Non
 
 @fleet.command()
 @_folder
-@click.option(
-    "--wait", "wait_s", type=click.FloatRange(0, 3600), default=3.0, show_default=True, metavar="SECONDS"
-)
+@click.option("--wait", "wait_s", type=click.FloatRange(0, 3600), default=3.0, metavar="SECONDS")
 @json_option
 def status(folder: Path, wait_s: float, as_json: bool) -> None:
     """Show who is online. Each has its hardware, version, bytes and last error."""

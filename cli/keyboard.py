@@ -26,12 +26,10 @@ def suggest_for_lines(run: Path) -> None:
 
 
 def serve_keyboard(run: Path | None, require: str | None, options: dict[str, Any]) -> None:
-    from ..edge_client.policy import DEFAULT_CONDITIONS, Policy
+    from ..edge_client.policy import Policy, conditions_in
     from ..keyboard.page import keyboard_page
 
-    conditions = DEFAULT_CONDITIONS if require is None else require.lower().replace(",", " ").split()
-    policy = Policy([name for name in conditions if name != "nothing"])
-    with keyboard_page(run, policy=policy, **options) as (url, session):
+    with keyboard_page(run, policy=Policy(conditions_in(require)), **options) as (url, session):
         print(f"The keyboard is at {url}", flush=True)
         if sys.stdin.isatty() and not session.view().device and importlib.util.find_spec("prompt_toolkit"):
             logging.getLogger("fedling").setLevel(logging.ERROR)  # a practice fleet reports on the page

@@ -15,17 +15,10 @@ _SECRET = "FEDLING_DASHBOARD_SECRET"
 
 @click.command()
 @_runs
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=DASHBOARD_PORT,
-    show_default=True,
-    help="0 is any free one.",
-)
+@click.option("--port", type=click.IntRange(0, 65535), default=DASHBOARD_PORT, help="0 is any free one.")
 @click.option(
     "--host",
     default="127.0.0.1",
-    show_default=True,
     help=f"Beyond loopback the address holds a secret: {_SECRET}, or else a new one.",
 )
 @click.option("--wait", is_flag=True, help="Allow a run that has not begun yet.")

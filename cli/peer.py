@@ -56,12 +56,9 @@ def peer(task: Path, out: Path, showing: RunDisplay, brokers: tuple[str, ...], *
     if any(for_gossip) or len(brokers) > 1:
         raise click.UsageError("--mirror, --bundle, --require and a second --broker are for gossip.")
     from ..parties import run_party
-    from .parties import show_party
 
     on_round = showing.begin(loaded, out)
-    summary = run_party(loaded, out, broker=next(iter(brokers), None), on_round=on_round, **options)
-    showing.whole_command.close()
-    print_json(summary) if showing.as_json else show_party(summary, out)
+    showing.end(run_party(loaded, out, broker=next(iter(brokers), None), on_round=on_round, **options), out)
 
 
 def _gossip(

@@ -28,7 +28,7 @@ class RunDisplay:
     as_json: bool
     dashboard: bool
     tensorboard: bool
-    whole_command: contextlib.ExitStack
+    _whole_command: contextlib.ExitStack
     _while_training: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _among_parties: bool = False
 
@@ -38,7 +38,7 @@ class RunDisplay:
         from .display import console, progress
 
         self._among_parties = task.topology.kind in ("vertical", "transfer")
-        stack = self.whole_command.enter_context(self._while_training)
+        stack = self._whole_command.enter_context(self._while_training)
         followers: list[Callable[[RoundRecord], object]] = []
         if self.tensorboard:
             followers.append(stack.enter_context(following_scalars(run)))
@@ -57,7 +57,7 @@ class RunDisplay:
         return on_round
 
     def end(self, summary: "Summary", run: Path, *, modelled: bool = False) -> None:
-        from .display import show_summary
+        from .display import show_party, show_summary
 
         self._while_training.close()
         if logs.is_structured():
@@ -66,8 +66,6 @@ class RunDisplay:
         if self.as_json:
             print_json(summary)
         elif self._among_parties:
-            from .parties import show_party
-
             show_party(summary, run)
         else:
             show_summary(summary, run, modelled=modelled)
@@ -77,8 +75,8 @@ class RunDisplay:
         from ..foundation import FedlingError
 
         with contextlib.suppress(FedlingError):  # another run has the usual port
-            return self.whole_command.enter_context(dashboard([run], DASHBOARD_PORT, wait=True))
-        return self.whole_command.enter_context(dashboard([run], wait=True))
+            return self._whole_command.enter_context(dashboard([run], DASHBOARD_PORT, wait=True))
+        return self._whole_command.enter_context(dashboard([run], wait=True))
 
 
 def shown(command: Callable[..., None]) -> Callable[..., None]:

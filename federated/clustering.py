@@ -2,16 +2,14 @@
 
 import hashlib
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..foundation import digest
 from ..models.bundle import Bundle
-from ..quantization import Float32Codec, Layout, RoundInfo, l2_norm
-from .aggregation import Aggregate, State
+from ..quantization import Layout, l2_norm
+from .aggregation import Accumulator, Aggregate, State, WeightedMean
 from .contribution import Contribution
-from .upload import Upload
 from .work import Client, ClientWork, LocalResult
 
 SKETCH_SIZE = 256
@@ -33,7 +31,7 @@ class DataSketch(ClientWork, frozen=True, tag="sketch"):
 
     def run(self, client: Client) -> LocalResult:
         batches = itertools.islice(client.batches(epochs=SKETCH_STEPS), SKETCH_STEPS)
-        fit = client.trainer.fit(client.weights, client.train, batches, self.learning_rate, rng=client.rng)
+        fit = client.fit(batches, self.learning_rate)
         update = (fit.weights - client.weights)[: client.trainer.bundle.trainable_size]
         draws = np.frombuffer(hashlib.shake_128(b"sketch").digest(2 * len(update)), "<u2")
         sketch = np.bincount(draws % SKETCH_SIZE, np.where(draws >> 15, update, -update), SKETCH_SIZE)
@@ -52,18 +50,16 @@ class HardwareClass(ClientWork, frozen=True, tag="hardware"):
         )
 
 
-@dataclass(frozen=True)
-class ByDevice:
+class ByDevice(WeightedMean):
     """An aggregator that hides nothing: its measurements are each device's own sums."""
 
-    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
-        return Upload(Float32Codec())
-
-    def zero(self, state: State, layout: Layout) -> "_Listing":
-        return _Listing()
+    def zero(self, state: State, layout: Layout) -> Accumulator:
+        return SumsByDevice()
 
 
-class _Listing:
+class SumsByDevice:
+    """An accumulator that keeps each device's sums apart."""
+
     streams = True
 
     def __init__(self) -> None:

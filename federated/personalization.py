@@ -31,10 +31,7 @@ class Personalization(msgspec.Struct, frozen=True, array_like=True):
     def tuned(self, client: Client) -> np.ndarray:
         if not self.epochs:
             return client.weights
-        batches = client.batches(self.epochs)
-        weights = client.trainer.fit(
-            client.weights, client.train, batches, self.learning_rate, rng=client.rng
-        ).weights
+        weights = client.fit(client.batches(self.epochs), self.learning_rate).weights
         return weights if np.isfinite(weights).all() else client.weights
 
     def _is_local(self, bundle: Bundle) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a device can be asked to do. Only the name and the settings cross the wire, never code."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,7 +12,7 @@ from msgspec import Meta
 from ..models.bundle import Bundle
 from ..models.data import are_moments, feature_moments, moments_size
 from ..models.examples import Examples
-from ..models.trainer import Trainer
+from ..models.trainer import Fit, Trainer
 from ..quantization import Layout, l2_norm
 from . import spread
 
@@ -47,6 +47,12 @@ class Client:
                 yield (batch := order[start : start + size])
                 rows += len(batch)
 
+    def fit(self, batches: Iterable[np.ndarray], learning_rate: float, proximal: float = 0.0) -> Fit:
+        """SGD on these batches of its training rows, starting from its `weights`."""
+        return self.trainer.fit(
+            self.weights, self.train, batches, learning_rate, proximal=proximal, rng=self.rng
+        )
+
 
 @dataclass(frozen=True)
 class LocalResult:
@@ -75,11 +81,9 @@ class ClientWork(msgspec.Struct, frozen=True, array_like=True):
     def scheduled(self, factor: float) -> "ClientWork":
         """With its learning rate, if it has one, times `factor`."""
         rate = getattr(self, "learning_rate", None)
-        return (
-            self
-            if rate is None or factor == 1
-            else msgspec.structs.replace(self, learning_rate=rate * factor)
-        )
+        if rate is None or factor == 1:
+            return self
+        return msgspec.structs.replace(self, learning_rate=rate * factor)
 
 
 class LocalSgd(ClientWork, frozen=True, tag="sgd"):
@@ -100,14 +104,7 @@ class LocalSgd(ClientWork, frozen=True, tag="sgd"):
 
     def run(self, client: Client) -> LocalResult:
         batches = itertools.islice(client.batches(self.epochs, self.time_s), self.max_steps)
-        fit = client.trainer.fit(
-            client.weights,
-            client.train,
-            batches,
-            self.learning_rate,
-            proximal=self.proximal or 0.0,
-            rng=client.rng,
-        )
+        fit = client.fit(batches, self.learning_rate, self.proximal or 0.0)
 
         def gradient() -> np.ndarray:
             rows = client.rng.permutation(len(client.train))[: client.trainer.bundle.batch_size]
@@ -135,9 +132,7 @@ class FullGradient(ClientWork, frozen=True, tag="gradient"):
         update, loss_sum, rows = np.zeros_like(client.weights), 0.0, len(client.train)
         for batch in client.batches():
             # A step from the same weights each time, which also moves running statistics and constrains.
-            fit = client.trainer.fit(
-                client.weights, client.train, [batch], self.learning_rate, rng=client.rng
-            )
+            fit = client.fit([batch], self.learning_rate)
             update += (fit.weights - client.weights) * np.float32(len(batch) / rows)
             loss_sum += fit.loss_sum
         return LocalResult(rows, np.array([loss_sum, rows]), update)

@@ -26,15 +26,13 @@ class SplitTrainer(Trainer):
     def forward(self, weights: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """An encoder's outputs while training. `backward` draws the same dropout from an equal `rng`."""
         session = self._session("forward", len(x))
-        session.write([*self.bundle.split(weights), x, *session.draw(rng)])
-        session.run()
+        session.run([*self.bundle.split(weights), x, *session.draw(rng)])
         return session.outputs[0]().copy()
 
     def backward(self, weights: np.ndarray, batch: Examples, rng: np.random.Generator) -> Backward:
         is_head = "backward" in self.bundle.graphs
         session = self._session("backward" if is_head else "train", len(batch))
-        session.write([*self.bundle.split(weights), *self._columns(batch), *session.draw(rng), np.ones(())])
-        session.run()
+        session.run([*self.bundle.split(weights), *self._columns(batch), *session.draw(rng), np.ones(())])
         tensors, size = len(self.bundle.tensors), self.bundle.trainable_size
         flat = np.concatenate([output().ravel() for output in session.outputs[:tensors]])
         input_gradient = session.outputs[tensors]().copy() if is_head else None
@@ -44,7 +42,6 @@ class SplitTrainer(Trainer):
         if "constrain" not in self.bundle.graphs:
             return weights
         session = self._session("constrain", 1)
-        session.write(self.bundle.split(weights)[: self._trainable])
-        session.run()
+        session.run(self.bundle.split(weights)[: self._trainable])
         trainable = [output().ravel() for output in session.outputs]
         return np.concatenate([*trainable, weights[self.bundle.trainable_size :]])

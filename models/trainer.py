@@ -51,7 +51,9 @@ class _Session:
             for kind, shape in self._noise
         ]
 
-    def run(self) -> None:
+    def run(self, arrays: Sequence[np.ndarray], start: int = 0) -> None:
+        """With these as the inputs from number `start` on. The others stay as they were."""
+        self.write(arrays, start)
         try:
             self._interpreter.invoke()
         except RuntimeError as error:
@@ -100,8 +102,7 @@ class Trainer:
                     session = None  # so that its memory can go to the next
                     session = self._session("train", len(batch))
                     session.write(parts)
-                session.write([*(column[batch] for column in columns), *session.draw(rng), scale], len(parts))
-                session.run()
+                session.run([*(column[batch] for column in columns), *session.draw(rng), scale], len(parts))
                 self._descend(session, start, pull)
                 loss_sum += float(session.outputs[-1]()[0]) * len(batch)
                 rows += len(batch)
@@ -120,8 +121,7 @@ class Trainer:
             tensor -= output
         if "constrain" in self.bundle.graphs:
             constrain = self._session("constrain", 1)
-            constrain.write([held() for held in session.inputs[: self._trainable]])
-            constrain.run()
+            constrain.run([held() for held in session.inputs[: self._trainable]])
             session.write([output() for output in constrain.outputs])
 
     def gradients(
@@ -129,8 +129,7 @@ class Trainer:
     ) -> tuple[np.ndarray, float]:
         """The flat gradient of the trainable tensors, and the loss."""
         session = self._session("train", len(batch))
-        session.write([*self.bundle.split(weights), *self._columns(batch), *session.draw(rng), np.ones(())])
-        session.run()
+        session.run([*self.bundle.split(weights), *self._columns(batch), *session.draw(rng), np.ones(())])
         gradient = np.concatenate([output().ravel() for output in session.outputs[: self._trainable]])
         return gradient, float(session.outputs[-1]()[0])
 
@@ -147,8 +146,7 @@ class Trainer:
         """Values by Keras's names. A metric with a value for each class gives their mean."""
         session = self._session("metrics", 1)
         with np.errstate(all="ignore"):
-            session.write([sums])
-            session.run()
+            session.run([sums])
             values = [float(output().mean()) for output in session.outputs]
         return dict(zip(self.bundle.metric_names, values, strict=True))
 
@@ -173,8 +171,7 @@ class Trainer:
                 session = None  # so that its memory can go to the next
                 session = self._session(name, len(batch[0]))
                 session.write(parts)
-            session.write([*batch, *session.draw(rng)], len(parts))
-            session.run()
+            session.run([*batch, *session.draw(rng)], len(parts))
             yield [output().copy() for output in session.outputs]
 
     def _columns(self, examples: Examples) -> list[np.ndarray]:

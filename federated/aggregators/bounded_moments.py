@@ -9,10 +9,10 @@ import numpy as np
 
 from ...models.data import moments_size
 from ...models.examples import Signature
-from ...quantization import Layout, RoundInfo
+from ...quantization import Layout
 from ..aggregation import Accumulator, Aggregate, State, WeightedMean
+from ..clustering import SumsByDevice
 from ..contribution import Contribution
-from ..upload import Upload
 from .robust import liars_among
 
 LEAST_DEVICES = 8  # among fewer, one may well hold most of the data
@@ -20,40 +20,28 @@ MAX_SPREAD = 3.0  # a device's sum of squared deviations, in those of the rest t
 
 
 @dataclass(frozen=True)
-class BoundedMoments:
+class BoundedMoments(WeightedMean):
     signature: Signature
     share: float = 0.0  # of the devices that may lie; one always may
 
-    def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
-        return WeightedMean().upload(state, layout, pace)
-
     def zero(self, state: State, layout: Layout) -> Accumulator:
-        return _Moments(self, WeightedMean().zero(state, layout))
+        return _Moments(self, super().zero(state, layout))
 
 
-class _Moments:
-    streams = True  # in that a survey's size is limited, and it needs no pilot
+class _Moments(SumsByDevice):
+    """It counts as streaming, in that a survey's size is limited and it needs no pilot."""
 
     def __init__(self, settings: BoundedMoments, inner: Accumulator) -> None:
+        super().__init__()
         self._settings, self._inner = settings, inner
-        self._held: dict[str, np.ndarray] = {}
-
-    def accumulate(self, name: str, contribution: Contribution) -> None:
-        self._held[name] = contribution.sums
-
-    def partial(self) -> State:
-        return self._held
-
-    def merge(self, partial: State) -> None:
-        self._held |= partial
 
     def report(self) -> Aggregate:
-        rows, start = np.array(list(self._held.values())), 0
+        rows, start = np.array(list(self._sums.values())), 0
         for spec in self._settings.signature.inputs:
             if size := moments_size(Signature((spec,), ())):
                 _bound(rows[:, start : start + size], self._settings.share)
                 start += size
-        for name, sums in zip(self._held, rows, strict=True):
+        for name, sums in zip(self._sums, rows, strict=True):
             self._inner.accumulate(name, Contribution(1, sums))
         return self._inner.report()
 

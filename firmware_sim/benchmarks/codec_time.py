@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...federated import Upload
 from ...quantization import Layout, RawUpdate, RoundInfo, auto
 
 _ROWS = 200  # of local data, each of which adds one product to the update
@@ -31,11 +32,7 @@ def codec_times(sizes: tuple[int, ...] = (200_000, 5_000_000), repeats: int = 15
             encode_s, decode_s, coded = [], [], b""
             for _ in range(repeats):
                 began_s = time.perf_counter()
-                coded = (
-                    codec.encode_leaving(RawUpdate(update), layout, rng)[0]
-                    if codec.carries_error
-                    else codec.encode(RawUpdate(update), layout, rng)
-                )
+                coded, _ = Upload(codec).encode(RawUpdate(update), None, layout, rng, math.inf)
                 encode_s.append(time.perf_counter() - began_s)
                 codec.decode(coded, layout)
                 decode_s.append(time.perf_counter() - began_s - encode_s[-1])

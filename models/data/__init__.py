@@ -7,7 +7,7 @@ from .reader import read_examples
 from .scaling import Scaling, are_moments, feature_moments, moments_size, scaling_from
 from .settings import DataSettings, Schema
 from .source import DataSource
-from .survey import Shapes, peek, resolve_schema
+from .survey import peek, resolve_schema
 
 __all__ = [
     "DataError",
@@ -15,7 +15,6 @@ __all__ = [
     "DataSource",
     "Scaling",
     "Schema",
-    "Shapes",
     "Source",
     "are_moments",
     "device_sources",

@@ -10,7 +10,7 @@ from ..examples import InputSpec, TargetSpec
 from .errors import DataError, fault
 from .files import check_values
 from .rows import Field
-from .spelling import MISSING, label_key, parse_number
+from .spelling import MISSING, label_key, label_number, parse_number
 
 Shape = tuple[int, ...]
 
@@ -90,7 +90,7 @@ def _label_numbers(field: Field, classes: tuple[str, ...]) -> np.ndarray:
     field = field.as_text()
     places = {label_key(name): place for place, name in enumerate(classes)}
     keys = [label_key(text) for text in field.texts or ()]
-    numbers = np.array([places.get(key) if classes else _plain_number(key) for key in keys], np.float64)
+    numbers = np.array([places.get(key) if classes else label_number(key) for key in keys], np.float64)
     unknown = np.isnan(numbers)[field.values]
     if not unknown.any():
         return numbers[field.values]
@@ -101,10 +101,6 @@ def _label_numbers(field: Field, classes: tuple[str, ...]) -> np.ndarray:
         raise field.fault(unknown, "unknown label: the task has class numbers and no names", _LIST_CLASSES)
     fix = "Correct it, or list every label as `classes` in [data]."
     raise field.fault(unknown, "unknown label", fix, did_you_mean(key, classes))
-
-
-def _plain_number(key: str) -> float | None:
-    return parse_number(key.replace(",", "."))
 
 
 def _numbers(field: Field) -> Field:

@@ -39,6 +39,10 @@ def label_key(label: str) -> str:
     return key if whole is None else "0" if whole[2] == "0" else whole[1] + whole[2]
 
 
+def label_number(key: str) -> float | None:
+    return parse_number(key.replace(",", "."))
+
+
 def parse_number(cell: str, mark: str = ".") -> float | None:
     """The value of a cell whose decimal mark is `mark`. Thousands may be grouped."""
     text = tidy(cell).lower()

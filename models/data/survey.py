@@ -17,7 +17,7 @@ from .files import data_files, kind_of
 from .header import LABEL_NAMES, Header, find_header
 from .rows import Field
 from .settings import DataSettings, Schema
-from .spelling import MISSING, label_key, name_key, parse_number, tidy
+from .spelling import MISSING, label_key, label_number, name_key, tidy
 from .table import label_columns, read_columns
 from .text import no_vocabulary, public_words
 
@@ -84,7 +84,7 @@ def peek(settings: DataSettings) -> Shapes:
     outputs = len(next(filter(None, _lists(settings.classes, "classes")), ())) or values
     if values == 1 and not settings.classes:
         labels = _count_labels(_label_fields(files, columns, columns.label[:1], arrays[:1]))
-        numbers = [parse_number(key.replace(",", ".")) for key in labels]
+        numbers = [label_number(key) for key in labels]
         if None in numbers or set(labels) == {"-1", "1"}:
             outputs = len(labels)
         elif all(key.isdecimal() and len(key) <= 5 for key in labels):
@@ -232,7 +232,7 @@ def _count_labels(fields: Iterator[Field] | Sequence[Field]) -> Counter[str]:
 def _found_classes(fields: Sequence[Field], target: TargetSpec) -> _Names:
     """Text labels in alphabetical order. Numbers need no names, unless they count from 1 or are -1 and 1."""
     counts, wanted = _count_labels(fields), _class_count(target)
-    words = [key for key in counts if parse_number(key.replace(",", ".")) is None]
+    words = [key for key in counts if label_number(key) is None]
     if not words:
         from_one = tuple(str(number + 1) for number in range(min(wanted, len(counts) + 1)))
         usual = [from_one, ("-1", "1")] if target.ignored_class is None else []

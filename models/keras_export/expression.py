@@ -51,9 +51,6 @@ class Expr:
     def __add__(self, other: Any) -> "Expr":
         return binary("add", self, other)
 
-    def __radd__(self, other: Any) -> "Expr":
-        return binary("add", self, other)
-
     def __sub__(self, other: Any) -> "Expr":
         return binary("sub", self, other)
 
@@ -61,9 +58,6 @@ class Expr:
         return binary("sub", other, self)
 
     def __mul__(self, other: Any) -> "Expr":
-        return binary("mul", self, other)
-
-    def __rmul__(self, other: Any) -> "Expr":
         return binary("mul", self, other)
 
     def __truediv__(self, other: Any) -> "Expr":
@@ -74,6 +68,8 @@ class Expr:
 
     def __neg__(self) -> "Expr":
         return self * -1
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 def placeholder(shape: Iterable[int], *, integer: bool = False, learns: bool = False) -> Expr:

@@ -54,10 +54,10 @@ class Tracer:
         if part == "head":
             self._train("backward")
         if part == "encoder":
-            self._forward()
+            self._forward("forward", self._training_outputs)
         self._evaluate()
         names = self._metrics()
-        self._predict()
+        self._forward("predict", self._outputs)
         self._constrain()
         trainable = len(self._model.trainable_variables)
         tensors = tuple(
@@ -197,13 +197,8 @@ class Tracer:
         found[len(trainable) : len(trainable)] = state
         self._add(name, held + data, [*found, loss], noise, scale)
 
-    def _forward(self) -> None:
-        def step(_: Any, data: list[Any]) -> list[Any]:
-            return [tf.cast(call_for_training(self._model, self._interface.pack_x(data)), tf.float32)]
-
-        x = self._data(targets=False)
-        held, outputs, noise = self._translate(self._trace(step, x), x)
-        self._add("forward", held + x, outputs, noise)
+    def _training_outputs(self, _: Any, data: list[Any]) -> list[Any]:
+        return [tf.cast(call_for_training(self._model, self._interface.pack_x(data)), tf.float32)]
 
     def _evaluate(self) -> None:
         # Keras weighs each output's own loss by a number of rows that is unknown while it traces.
@@ -250,10 +245,10 @@ class Tracer:
         outputs = self._model.predict_step((self._interface.pack_x(data),))
         return [tf.cast(output, tf.float32) for output in keras.tree.flatten(outputs)]
 
-    def _predict(self) -> None:
+    def _forward(self, name: str, step: Callable[[Any, list[Any]], list[Any]]) -> None:
         x = self._data(targets=False)
-        held, outputs, noise = self._translate(self._trace(self._outputs, x), x)
-        self._add("predict", held + x, outputs, noise)
+        held, outputs, noise = self._translate(self._trace(step, x), x)
+        self._add(name, held + x, outputs, noise)
 
     def _constrain(self) -> None:
         trainable = self._model.trainable_variables
