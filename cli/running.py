@@ -25,6 +25,8 @@ DASHBOARD_PORT = 8642
 
 @dataclass
 class RunDisplay:
+    """Shows a run as it goes (progress bar, dashboard, TensorBoard), and then its summary."""
+
     as_json: bool
     dashboard: bool
     tensorboard: bool

@@ -11,6 +11,8 @@ MAX_KEPT = 16
 
 @dataclass(frozen=True)
 class EarlierRounds:
+    """A folder of past checkpoints, each named by its round."""
+
     path: Path
 
     def file(self, round: int) -> Path:

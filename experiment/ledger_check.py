@@ -22,6 +22,8 @@ MAX_PROBLEMS = 50
 
 
 class LedgerReport(msgspec.Struct, kw_only=True):
+    """What `fedling ledger verify` found: whether the ledger is valid, and each device's credit."""
+
     valid: bool
     problems: list[str]
     notes: list[str]

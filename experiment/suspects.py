@@ -23,6 +23,8 @@ _Score = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Suspect(msgspec.Struct, frozen=True, kw_only=True):
+    """A device's anomaly score, the evidence behind it, and whether it has been dropped."""
+
     score: _Score = 0.0  # its strongest evidence; at 1 it is dropped
     reason: str = ""
     evidence: dict[str, _Score] = {}  # by sign

@@ -16,6 +16,8 @@ State = dict[str, Any]  # numbers, text and arrays, so that it fits a checkpoint
 
 @dataclass(frozen=True)
 class Aggregate:
+    """A round's results combined: their total weight, their summed statistics and the mean update."""
+
     weight: float
     sums: np.ndarray
     update: np.ndarray | None  # the weighted mean, for all weights
@@ -25,6 +27,8 @@ class Aggregate:
 
 
 class Accumulator(Protocol):
+    """The server half of an aggregator: it takes one round's contributions, and reports their aggregate."""
+
     @property
     def streams(self) -> bool:
         """Whether its memory stays flat as contributions come. Only then has it a `partial`."""
@@ -42,6 +46,8 @@ class Accumulator(Protocol):
 
 
 class Aggregator(Protocol):
+    """A rule for combining devices' results, with a half for the device and a half for the server."""
+
     def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         """The device half: how an update is to be prepared and coded."""
         ...
@@ -52,7 +58,7 @@ class Aggregator(Protocol):
 
 
 class WeightedMean:
-    """Adds up the sums, and averages updates by their weights."""
+    """FedAvg's aggregator: it averages updates by their weights, and adds up the sums."""
 
     def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         return Upload(Float32Codec())
@@ -100,14 +106,14 @@ class _Totals:
 
 @dataclass(frozen=True)
 class Compressed:
-    """`inner`, with updates coded as `choose` says for each round."""
+    """An aggregator that has `inner`'s updates coded, by the codec that `choose` gives for each round."""
 
     inner: Aggregator
     choose: Callable[[Layout, RoundInfo], UpdateCodec]
 
     def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         upload, codec = self.inner.upload(state, layout, pace), self.choose(layout, pace)
-        # Without a remainder, the server's clipping comes to the same.
+        # Without a residual, the server's clipping comes to the same.
         return Upload(codec, upload.caps if codec.carries_error else None)
 
     def zero(self, state: State, layout: Layout) -> Accumulator:

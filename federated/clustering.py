@@ -19,7 +19,7 @@ LEAST_SILHOUETTE = 0.15  # below it, the devices are one group
 
 
 class DataSketch(ClientWork, frozen=True, tag="sketch"):
-    """A count sketch of the direction in which a few steps move the first model."""
+    """Work that gives a count sketch of the direction in which a few steps move the first model."""
 
     learning_rate: float
 
@@ -39,7 +39,7 @@ class DataSketch(ClientWork, frozen=True, tag="sketch"):
 
 
 class HardwareClass(ClientWork, frozen=True, tag="hardware"):
-    """A number that devices with the same board, cores and memory share."""
+    """Work that gives a number which devices with the same board, cores and memory share."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return 1

@@ -16,4 +16,4 @@ class Contribution:
     update: Delta | None = None  # to the trainable weights
     state_update: np.ndarray | None = None
     examples: int = 0  # as claimed
-    opaque: bytes = b""  # under a guard, the answer as it came, in place of all the rest
+    opaque: bytes = b""  # in a private sum, the answer as it came, in place of all the rest

@@ -45,8 +45,10 @@ NO_RESULT = msgspec.msgpack.encode(_Result(0, b""))
 
 
 class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What a round asks of a device: the work, and how its result is to be coded or protected."""
+
     work: AnyWork
-    upload: Upload | None  # None under a guard and in its steps, whose invitations end with a letter
+    upload: Upload | None  # None in a private sum and its steps, whose invitations end with a payload
     seed: Annotated[int, Meta(ge=0)]
     sub_model: SubModel | None = None  # an update is to this part alone
     given: tuple[bytes, ...] = ()  # float32 vectors that were broadcast beside the model
@@ -63,7 +65,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     def from_bytes(coded: bytes) -> "Order":
         order = unpack(_ORDER, coded)
         if (order.upload is None) != bool(order.privacy or isinstance(order.work, ProtocolStep)):
-            raise Refusal("its order must have either an upload or a guard")
+            raise Refusal("its order must have either an upload or privacy settings")
         if order.privacy and order.privacy.scheme.projection and not order.work.makes_update:
             raise Refusal("its order rotates an update that its work does not make")
         return order
@@ -72,8 +74,8 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         if isinstance(self.work, ProtocolStep):
             return self.work.most_bytes + 4096
         if self.privacy:
-            lanes_bytes = self.privacy.scheme.shape(self.work, bundle).packed_bytes
-            return 16 * lanes_bytes + 2**20 if self.privacy.protocol == "encrypted" else lanes_bytes + 4096
+            packed_bytes = self.privacy.scheme.shape(self.work, bundle).packed_bytes
+            return 16 * packed_bytes + 2**20 if self.privacy.protocol == "encrypted" else packed_bytes + 4096
         return 8 * self.work.sums_size(bundle) + (8 * bundle.size if self.work.makes_update else 0) + 4096
 
     def least_result_bytes(self, bundle: Bundle) -> int:
@@ -89,7 +91,7 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         rng: np.random.Generator,
         max_bytes: float = math.inf,
     ) -> tuple[bytes, np.ndarray | None]:
-        """The result's bytes, and the error to carry forward if the coordinator accepts them."""
+        """The result's bytes, and the residual for error feedback to keep if the coordinator accepts them."""
         assert self.upload
         sums = result.sums.astype("<f8").tobytes()
         if result.update is None:
@@ -97,17 +99,17 @@ class Order(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         update, state_update = np.split(result.update, [layout.size])
         state = state_update.astype("<f4").tobytes()
         room = max_bytes - len(msgspec.msgpack.encode(_Result(result.examples, sums, b"", state))) - 3
-        trained = RawUpdate(self.upload.clipped(update, result.examples), result.gradient)
+        raw = RawUpdate(self.upload.clipped(update, result.examples), result.gradient)
         if self.sub_model is None:
-            coded, remainder = self.upload.encode(trained, carried, layout, rng, room)
+            coded, residual = self.upload.encode(raw, carried, layout, rng, room)
         else:
             part = cut(self.sub_model, layout)
             whole = np.zeros_like(update) if carried is None else carried.copy()
             gradient = result.gradient
-            trained = RawUpdate(part.taken(trained.update), gradient and (lambda: gradient()[part.indices]))
-            coded, remainder = self.upload.encode(trained, whole[part.indices], part.layout, rng, room)
-            remainder = None if remainder is None else part.placed(remainder, whole)
-        return msgspec.msgpack.encode(_Result(result.examples, sums, coded, state)), remainder
+            raw = RawUpdate(part.taken(raw.update), gradient and (lambda: gradient()[part.indices]))
+            coded, residual = self.upload.encode(raw, whole[part.indices], part.layout, rng, room)
+            residual = None if residual is None else part.placed(residual, whole)
+        return msgspec.msgpack.encode(_Result(result.examples, sums, coded, state)), residual
 
     def decode_result(self, coded: bytes, bundle: Bundle, layout: Layout) -> Contribution:
         if self.upload is None:

@@ -17,6 +17,8 @@ _ALLOWED: dict[str, Callable[[Client], LocalResult]] = {}
 
 
 class OwnWork(ClientWork, frozen=True, tag="own"):
+    """Work that calls a user's function, of which only the name crosses the wire."""
+
     name: str
     sums: Annotated[int, Meta(ge=0, le=MAX_SUMS)]
     trains: bool

@@ -14,6 +14,8 @@ from .work import Client, LocalResult
 
 
 class Personalization(msgspec.Struct, frozen=True, array_like=True):
+    """How a device adapts the shared model: with layers of its own, with fine-tuning, or both."""
+
     tensors: tuple[int, ...]  # that stay on the device
     epochs: Annotated[int, Meta(ge=0, le=10_000)]  # of fine-tuning
     learning_rate: float

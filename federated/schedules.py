@@ -15,6 +15,8 @@ SHAPES: dict[str, Callable[[int, int], float]] = {
 
 @dataclass(frozen=True)
 class Schedule:
+    """A learning-rate schedule: a linear warm-up, and then one of `SHAPES`."""
+
     shape: str = "constant"
     warmup_rounds: int = 0
 

@@ -48,6 +48,8 @@ def in_bin(metric: str, score: float) -> np.ndarray:
 
 
 class Spread(msgspec.Struct, frozen=True):
+    """The distribution of one metric over the fleet's devices, each scored on its own data."""
+
     metric: str
     devices: int
     mean: float

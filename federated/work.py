@@ -24,7 +24,7 @@ def layout_of(bundle: Bundle) -> Layout:
 
 @dataclass(frozen=True)
 class Client:
-    """What work may use on a device."""
+    """A device as its work sees it: the model, the device's rows and a source of randomness."""
 
     trainer: Trainer
     weights: np.ndarray
@@ -56,6 +56,8 @@ class Client:
 
 @dataclass(frozen=True)
 class LocalResult:
+    """What work gives on one device, before any of it is coded."""
+
     examples: int
     sums: np.ndarray  # statistics that add up over devices
     update: np.ndarray | None = None  # the change to all weights
@@ -63,6 +65,8 @@ class LocalResult:
 
 
 class ClientWork(msgspec.Struct, frozen=True, array_like=True):
+    """The base of all work that a device can be ordered to do, with that work's settings."""
+
     @property
     def makes_update(self) -> bool:
         """If so, its first two sums are the loss and the rows that it is over."""
@@ -87,7 +91,7 @@ class ClientWork(msgspec.Struct, frozen=True, array_like=True):
 
 
 class LocalSgd(ClientWork, frozen=True, tag="sgd"):
-    """Minibatch SGD from the broadcast model. With `proximal`, a third sum measures dissimilarity."""
+    """FedAvg's local work: minibatch SGD. With FedProx's `proximal`, a third sum measures dissimilarity."""
 
     learning_rate: float
     epochs: Annotated[int, Meta(ge=1)] = 1
@@ -139,7 +143,7 @@ class FullGradient(ClientWork, frozen=True, tag="gradient"):
 
 
 class Evaluate(ClientWork, frozen=True, tag="evaluate"):
-    """The state of the model's Keras metrics on held-out rows."""
+    """Work that gives the state of the model's Keras metrics on held-out rows."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return bundle.sums_size
@@ -149,7 +153,7 @@ class Evaluate(ClientWork, frozen=True, tag="evaluate"):
 
 
 class Score(ClientWork, frozen=True, tag="score"):
-    """A 1 in the bin of this device's own score. Summed, they are the fleet's histogram."""
+    """Work that gives a 1 in the bin of this device's own score. Summed, they are the fleet's histogram."""
 
     metric: str
 
@@ -166,7 +170,7 @@ class Score(ClientWork, frozen=True, tag="score"):
 
 
 class FeatureMoments(ClientWork, frozen=True, tag="moments"):
-    """The sums from which each feature's mean and deviation follow."""
+    """Work that gives the sums from which each feature's mean and deviation follow."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return moments_size(bundle.signature)
@@ -179,7 +183,7 @@ class FeatureMoments(ClientWork, frozen=True, tag="moments"):
 
 
 class StoreModel(ClientWork, frozen=True, tag="keep"):
-    """Nothing but to hold the model for the device's application. It needs no data."""
+    """An order only to keep the model for the device's application. It needs no data."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return 0

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class FedlingError(Exception):
-    """Something the user can mend. The message names the file, the place and the fix."""
+    """An error that the user can mend. The message names the file, the place and the fix."""
 
 
 class Refusal(Exception):
-    """Bytes from another node that must not be used. It is logged and the run goes on."""
+    """The error for bytes from another node that must not be used. It is logged and the run goes on."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

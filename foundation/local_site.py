@@ -41,6 +41,8 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class HttpRequest:
+    """What a route is given: the address's query parameters, and the body."""
+
     query: Mapping[str, str]
     body: bytes
 
@@ -53,6 +55,8 @@ class HttpRequest:
 
 @dataclass(frozen=True)
 class HttpResponse:
+    """What a route answers with. The server adds the security headers."""
+
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
     status: HTTPStatus = HTTPStatus.OK

@@ -24,6 +24,8 @@ Shape = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 
 
 class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
+    """The name and shape of one tensor in a model's weight vector."""
+
     name: str
     shape: Shape
     trainable: bool
@@ -151,6 +153,8 @@ class _ExportFile(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True)
 class Export:
+    """A bundle with its initial weights, as `fedling export` writes it."""
+
     bundle: Bundle
     weights: np.ndarray
     fresh: tuple[bool, ...]  # by tensor: certainly an initializer's draw, with nothing learned in it

@@ -35,6 +35,8 @@ class TargetSpec(msgspec.Struct, frozen=True):
 
 
 class Signature(msgspec.Struct, frozen=True):
+    """The shapes and types of a model's inputs, and of the targets that its losses take."""
+
     inputs: tuple[InputSpec, ...]
     targets: tuple[TargetSpec, ...]
 

@@ -66,7 +66,7 @@ class _Writer:
 
 
 class Flatbuffer:
-    """The file is laid out once; `for_rows` fills in the sizes that depend on the batch."""
+    """A graph as a .tflite file, laid out once. `for_rows` fills in the sizes that depend on the batch."""
 
     def __init__(self, graph: Graph, constants: Sequence[bytes]) -> None:
         writer = _Writer()

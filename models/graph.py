@@ -88,6 +88,8 @@ Dtype = Literal["float32", "int32", "bool"]
 
 
 class Input(msgspec.Struct, frozen=True, array_like=True, tag=0):
+    """A tensor that the caller supplies each time that a graph runs."""
+
     shape: tuple[int, ...]
     dtype: Dtype = "float32"
 
@@ -122,7 +124,7 @@ class Operator(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Graph(msgspec.Struct, frozen=True, array_like=True):
-    """Tensors are numbered leaves first, then one for each step."""
+    """A TFLite graph as a list of steps. Tensors are numbered leaves first, then one for each step."""
 
     leaves: tuple[Input | Integers | Floats, ...]
     operators: tuple[Operator, ...]

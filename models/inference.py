@@ -9,6 +9,8 @@ from .interpreter import open_interpreter
 
 
 class TfliteModel:
+    """A .tflite model that is open for making predictions."""
+
     def __init__(self, path_or_bytes: PathLike | bytes) -> None:
         self._name = "The TFLite model" if isinstance(path_or_bytes, bytes) else str(path_or_bytes)
         try:

@@ -1,4 +1,4 @@
-"""The finalize stage: from the mean update to a change of the weights (Reddi et al. 2021)."""
+"""Server optimizers, which turn the mean update into a change of the weights (FedOpt, Reddi et al. 2021)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ State = dict[str, Any]  # numbers and arrays, so that it fits a checkpoint
 
 
 class ServerOptimizer(Protocol):
+    """An optimizer that takes a round's mean update as its negative gradient."""
+
     adaptive: ClassVar[bool]  # it rescales each weight's change
 
     @property
@@ -22,6 +24,8 @@ class ServerOptimizer(Protocol):
 
 @dataclass(frozen=True)
 class Sgd:
+    """Adds the mean update, times the rate. At a rate of 1 that is plain FedAvg."""
+
     adaptive: ClassVar[bool] = False
     learning_rate: float = 1.0
 
@@ -31,6 +35,8 @@ class Sgd:
 
 @dataclass(frozen=True)
 class Momentum:
+    """FedAvgM: adds a decaying sum of the mean updates."""
+
     adaptive: ClassVar[bool] = False
     learning_rate: float = 1.0
     momentum: float = 0.9
@@ -42,6 +48,8 @@ class Momentum:
 
 @dataclass(frozen=True)
 class Adagrad:
+    """FedAdagrad: divides each weight's update by the root of its summed squares."""
+
     adaptive: ClassVar[bool] = True
     learning_rate: float = 0.03
     epsilon: float = 1e-7
@@ -53,6 +61,8 @@ class Adagrad:
 
 @dataclass(frozen=True)
 class Adam:
+    """FedAdam: divides a moving mean of the updates by the root of their moving mean square."""
+
     adaptive: ClassVar[bool] = True
     learning_rate: float = 0.01
     momentum: float = 0.9
@@ -74,6 +84,8 @@ class Adam:
 
 @dataclass(frozen=True)
 class Yogi(Adam):
+    """FedYogi: Adam with additive changes to the mean square, so that step sizes grow more slowly."""
+
     def _squares(self, before: np.ndarray, now: np.ndarray) -> np.ndarray:
         return before + (1 - self.beta_2) * now * np.sign(now - before)
 

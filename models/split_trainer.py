@@ -10,6 +10,8 @@ from .trainer import Trainer
 
 @dataclass(frozen=True)
 class Backward:
+    """What one backward pass through an encoder or a head gives."""
+
     gradient: np.ndarray  # of the trainable tensors, flat
     state: np.ndarray  # the rest of the weight vector, after this batch
     input_gradient: np.ndarray | None  # of a head

@@ -21,6 +21,8 @@ _OPERATOR_BYTES = 8 * 2**10  # what the interpreter and XNNPACK keep for each
 
 @dataclass(frozen=True)
 class Fit:
+    """The weights after some steps of SGD, and the loss along the way."""
+
     weights: np.ndarray
     loss_sum: float  # over steps, of the batch's loss times its rows
     rows: int
@@ -63,7 +65,7 @@ class _Session:
 
 
 class Trainer:
-    """Holds nothing between calls that affects a result. Use it from one thread at a time."""
+    """Runs a bundle's graphs. It keeps nothing that affects a result; use it from one thread at a time."""
 
     def __init__(self, bundle: Bundle, memory_bytes: int = _DEVICE_BUDGET_BYTES) -> None:
         """`memory_bytes` is roughly how much may go to interpreters that are kept open between uses."""

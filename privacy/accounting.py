@@ -1,4 +1,4 @@
-"""A run's privacy budget: whom a release may draw, how much noise it needs, and what has been spent.
+"""A run's differential privacy budget: whom a release may draw, how much noise it needs, and what is spent.
 
 Neighbouring runs differ by one device contributing zero. Where the coordinator alone knows the sample,
 Poisson sampling amplifies privacy and all devices share one account. Elsewhere each device has its own.
@@ -44,10 +44,12 @@ _FILE = StoredFormat("privacy", 1, _Spending)
 
 
 class Accountant:
+    """The differential privacy accountant: it plans each release's noise, and tracks the epsilon spent."""
+
     def __init__(
         self, epsilon: float, delta: float, *, amplified: bool, surveys: bool, path: Path | None = None
     ) -> None:
-        """With `surveys`, training leaves room for one. The books at `path` are never turned back."""
+        """With `surveys`, training leaves room for one. Spending kept at `path` is never undone."""
         self._epsilon, self._delta, self._amplified, self._path = epsilon, delta, amplified, path
         self._spending = _FILE.read(path) if path and path.exists() else _Spending()
         self._whole = dp_accounting.get_sigma_gaussian(epsilon, delta) ** -2 * (1 - 1e-6)

@@ -34,6 +34,8 @@ def _opened(reader: Any, *arguments: Any, **options: Any) -> Any:
 
 
 class KeyHolder:
+    """The device's side that makes a sum's key pair, and alone can decrypt the total."""
+
     def __init__(self) -> None:
         tenseal = _tenseal()
         self._context = tenseal.context(
@@ -51,7 +53,10 @@ class KeyHolder:
 
 
 class EncryptedSum:
-    """Lanes are cut into digits, and several share a slot, each with room to carry."""
+    """Encrypts vectors under a public key, and adds their ciphertexts.
+
+    Lanes are cut into digits, and several share a slot, each with room to carry.
+    """
 
     def __init__(self, public_key: bytes, shape: VectorShape, terms: int) -> None:
         self._context = _opened(_tenseal().context_from, public_key, n_threads=1)

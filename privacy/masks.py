@@ -1,4 +1,4 @@
-"""Masks: X25519 and HKDF-SHA256 give a key, and ChaCha20 stretches it over the lanes."""
+"""SecAgg's masks: X25519 and HKDF-SHA256 give a key, and ChaCha20 stretches it over a vector."""
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey

@@ -12,6 +12,8 @@ _LIMB_BITS = 43  # signed, so that MAX_TERMS of them fit a wide lane
 
 @dataclass(frozen=True)
 class VectorShape:
+    """How many narrow and wide lanes (entries) a `ModularVector` has, and the narrow ones' width."""
+
     narrow: int
     bits: int  # of a narrow lane: 1 to 32
     wide: int
@@ -45,6 +47,8 @@ class VectorShape:
 
 @dataclass(frozen=True)
 class ModularVector:
+    """Integers that wrap around when added: narrow lanes modulo 2**bits, and wide ones modulo 2**64."""
+
     shape: VectorShape
     narrow: np.ndarray
     wide: np.ndarray
@@ -67,7 +71,7 @@ class ModularVector:
 
 @dataclass(frozen=True)
 class Limbs:
-    """Real numbers of any scale within a range, as several wide lanes each."""
+    """A fixed-point code for real numbers of any scale within a range, as several wide lanes each."""
 
     count: int
     lowest_exponent: int

@@ -1,4 +1,4 @@
-"""Who masks with whom, and who holds whose shares.
+"""SecAgg's graph: who masks with whom, and who holds whose shares.
 
 A cohort is dealt into groups of at most 200. Within a group all mask with each other and hold each other's
 shares, as in Bonawitz et al. 2017. Masks also run along a ring on which each device meets the four before and
@@ -24,7 +24,7 @@ def cohort_for(least: int) -> int:
 
 @dataclass(frozen=True)
 class MaskingGraph:
-    """Over the places 0 to `size` - 1, which the coordinator deals at random."""
+    """The neighbours in a cohort, by the places 0 to `size` - 1, which the coordinator deals at random."""
 
     size: int
 

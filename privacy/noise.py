@@ -1,4 +1,4 @@
-"""Noise and sampling, from the operating system's randomness alone."""
+"""Noise and sampling for differential privacy, from the operating system's randomness alone."""
 
 import math
 import os

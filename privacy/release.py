@@ -1,14 +1,16 @@
-"""One use of the privacy budget."""
+"""One use of the differential privacy budget."""
 
 from dataclasses import dataclass
 
 
 class BudgetSpent(Exception):
-    pass
+    """Raised when another release would exceed the run's epsilon."""
 
 
 @dataclass(frozen=True)
 class Release:
+    """The plan for one noisy sum: the devices that are drawn for it, and its noise multiplier."""
+
     names: list[str]
     multiplier: float  # the noise's deviation over one device's greatest influence
     rate: float = 1.0  # at which they were sampled, if that is secret

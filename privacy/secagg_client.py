@@ -1,4 +1,4 @@
-"""A device's part in one secure sum: Bonawitz et al. 2017, with the steps that resist a cheating server.
+"""The device's half of secure aggregation (Bonawitz et al. 2017), with the steps against a cheating server.
 
 It lives in memory alone and takes each step once. So a device that restarts has no mask to use again.
 """
@@ -32,20 +32,22 @@ STEPS = get_args(StepName)
 
 
 class SecAggClient:
+    """One device in one SecAgg sum: it advertises a key, shares its secrets, masks, and helps to unmask."""
+
     def __init__(
         self,
         authenticator: Authenticator,
         terms: bytes,
-        lanes: Callable[[int], ModularVector],
+        vector: Callable[[int], ModularVector],
         least: int = LEAST_SUMMED,
     ) -> None:
-        """`terms` names the order and the model. `lanes` is told how few devices the sum may hold."""
-        self._authenticator, self._terms, self._lanes, self._least = authenticator, terms, lanes, least
+        """`terms` names the order and the model. `vector` is told how few devices the sum may hold."""
+        self._authenticator, self._terms, self._vector, self._least = authenticator, terms, vector, least
         self._channel_key = X25519PrivateKey.generate()
-        self._offer = AdvertisedKey.of(
+        self._advert = AdvertisedKey.of(
             authenticator, self._channel_key.public_key().public_bytes_raw(), terms
         )
-        self.offer = write((self._offer, least))
+        self.offer = write((self._advert, least))
         self._steps = list(STEPS)
 
     @property
@@ -70,8 +72,8 @@ class SecAggClient:
         share_for = dict(zip(self._group, shares, strict=True))
         self._held = {self._place: share_for[self._place]}
         self._channels = {
-            place: ChaCha20Poly1305(masks.agree(self._channel_key, offer.key, b"channel", self._context))
-            for place, offer in sorted(self._offers.items())
+            place: ChaCha20Poly1305(masks.agree(self._channel_key, advert.key, b"channel", self._context))
+            for place, advert in sorted(self._adverts.items())
             if place != self._place
         }
         packets = [
@@ -80,29 +82,29 @@ class SecAggClient:
         ]
         return write(EncryptedShares(key, packets))
 
-    def _meet(self, roster: CohortKeys) -> None:
-        self._graph, self._offers = MaskingGraph(roster.size), roster.offers
-        places = [place for place, offer in roster.offers.items() if offer == self._offer]
-        if not places or not 0 <= places[0] < roster.size:
+    def _meet(self, cohort: CohortKeys) -> None:
+        self._graph, self._adverts = MaskingGraph(cohort.size), cohort.adverts
+        places = [place for place, advert in cohort.adverts.items() if advert == self._advert]
+        if not places or not 0 <= places[0] < cohort.size:
             raise Refusal("the cohort does not include it")
         self._place, self._group = places[0], self._graph.group_of(places[0])
         self._threshold = self._graph.threshold(self._group)
-        if min(self._threshold, roster.size) < self._least:
-            raise Refusal(f"a cohort of {roster.size} is too small to keep {self._least} devices in the sum")
+        if min(self._threshold, cohort.size) < self._least:
+            raise Refusal(f"a cohort of {cohort.size} is too small to keep {self._least} devices in the sum")
         if (
-            roster.offers.keys() != self._graph.neighbours_of(self._place) | {self._place}
-            or len({offer.name for offer in roster.offers.values()}) < len(roster.offers)
-            or bound([roster.offers[place] for place in self._group]) not in roster.groups
+            cohort.adverts.keys() != self._graph.neighbours_of(self._place) | {self._place}
+            or len({advert.name for advert in cohort.adverts.values()}) < len(cohort.adverts)
+            or bound([cohort.adverts[place] for place in self._group]) not in cohort.groups
         ):
             raise Refusal("the cohort is not laid out as the protocol says")
-        for offer in roster.offers.values():
+        for advert in cohort.adverts.values():
             try:
-                offer.verify(self._authenticator, self._terms)
+                advert.verify(self._authenticator, self._terms)
             except Refusal:
                 raise Refusal(
-                    f"{offer.name[:64]!r} is no enrolled device, or was shown another model or order"
+                    f"{advert.name[:64]!r} is no enrolled device, or was shown another model or order"
                 ) from None
-        self._context = bound(self._terms, roster.size, roster.groups)
+        self._context = bound(self._terms, cohort.size, cohort.groups)
 
     def _mask(self, payload: bytes) -> bytes:
         packets = read(Packets, payload)
@@ -112,17 +114,17 @@ class SecAggClient:
             try:
                 shares = self._channels[place].decrypt(_nonce(place), packet, key)
             except InvalidTag:
-                raise Refusal(f"the shares from {self._offers[place].name[:64]!r} are forged") from None
+                raise Refusal(f"the shares from {self._adverts[place].name[:64]!r} are forged") from None
             if place in self._group:
                 self._held[place] = shares
         self._need_enough(len(self._held))
-        lanes = self._lanes(least_summed(self._graph.size))
-        lanes.add(masks.own_mask(self._own_secret, self._context, lanes.shape))
+        vector = self._vector(least_summed(self._graph.size))
+        vector.add(masks.own_mask(self._own_secret, self._context, vector.shape))
         for place, (key, _) in packets.items():
-            lanes.add(
-                masks.pair_mask(self._masking_key, key, self._context, lanes.shape), place - self._place
+            vector.add(
+                masks.pair_mask(self._masking_key, key, self._context, vector.shape), place - self._place
             )
-        return lanes.pack()
+        return vector.pack()
 
     def _confirm(self, payload: bytes) -> bytes:
         self._survivors = set(read(Survivors, payload))
@@ -139,8 +141,8 @@ class SecAggClient:
             raise Refusal("the list of survivors is confirmed by others than they")
         self._need_enough(len(signatures))
         for place, signature in signatures.items():
-            offer = self._offers[place]
-            self._authenticator.verify(offer.name, offer.certificate, signature, self._claim)
+            advert = self._adverts[place]
+            self._authenticator.verify(advert.name, advert.certificate, signature, self._claim)
         return b"".join(
             both[: shamir.SHARE_BYTES] if place in self._survivors else both[shamir.SHARE_BYTES :]
             for place, both in sorted(self._held.items())

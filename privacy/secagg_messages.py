@@ -1,4 +1,4 @@
-"""What passes in the steps of a protected sum, and how its members know each other."""
+"""The messages of secure aggregation (SecAgg), and how a cohort's members authenticate each other."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ class Authenticator(Protocol):
 
 
 class _SecAggMessage(msgspec.Struct, frozen=True, array_like=True):
-    pass
+    """On the wire, an array of its fields."""
 
 
 class AdvertisedKey(_SecAggMessage, frozen=True):
@@ -60,8 +60,8 @@ class CohortKeys(_SecAggMessage, frozen=True):
     """As much of the cohort as one device needs."""
 
     size: Annotated[int, Meta(ge=1, le=MAX_TERMS)]
-    groups: list[bytes]  # the hash of each group's offers
-    offers: dict[int, AdvertisedKey]  # its own and its neighbours', by place
+    groups: list[bytes]  # the hash of each group's advertised keys
+    adverts: dict[int, AdvertisedKey]  # its own and its neighbours', by place
 
 
 class EncryptedShares(_SecAggMessage, frozen=True):

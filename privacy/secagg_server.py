@@ -1,4 +1,4 @@
-"""The coordinator's part in one secure sum. It relays, adds masked lanes, and unmasks their total."""
+"""The coordinator's half of secure aggregation (Bonawitz et al. 2017)."""
 
 import secrets
 import statistics
@@ -18,7 +18,7 @@ _TAG_BYTES = 16
 
 
 class TooFew(Exception):
-    """The sum is abandoned."""
+    """Raised when too few devices remain for a secure sum, which is then abandoned."""
 
     def __init__(self, why: str, cohort: int = 0) -> None:
         super().__init__(why)
@@ -27,7 +27,7 @@ class TooFew(Exception):
 
 @dataclass(frozen=True)
 class SecAggRound:
-    """One step: whom to ask, what to tell each, and what takes each answer or refuses it."""
+    """One step of SecAgg: whom to ask, what to tell each, and what takes each answer or refuses it."""
 
     step: StepName
     names: Collection[str]
@@ -36,25 +36,27 @@ class SecAggRound:
 
 
 class SecAggServer:
+    """The server of one SecAgg sum: it relays keys and shares, adds masked vectors, and unmasks the total."""
+
     def __init__(self, authenticator: Authenticator, terms: bytes, shape: VectorShape) -> None:
         self._authenticator, self._terms, self._sum = authenticator, terms, shape.zeros()
-        self._offers: list[AdvertisedKey] = []
+        self._adverts: list[AdvertisedKey] = []
         self._cohorts: dict[str, int] = {}  # the smallest that each device joins
         self.unwilling: dict[str, str] = {}  # why, of those left out for that
-        self._dealt: dict[int, tuple[bytes, dict[int, bytes]]] = {}  # a key, and packets by recipient
+        self._shares: dict[int, tuple[bytes, dict[int, bytes]]] = {}  # a key, and packets by recipient
         self._survivors: set[int] = set()
         self._signatures: dict[int, bytes] = {}
         self._revealed: dict[int, bytes] = {}
         self._probe = X25519PrivateKey.generate()
 
     def take_offer(self, name: str, answer: bytes) -> None:
-        """Checked here too, so that one bad offer does not make all its neighbours refuse."""
-        offer, least = read(tuple[AdvertisedKey, int], answer)
-        if offer.name != name:
-            raise Refusal("its offer is another device's")
-        offer.verify(self._authenticator, self._terms)
-        self._check_key(offer.key)
-        self._offers.append(offer)
+        """Checked here too, so that one bad key does not make all its neighbours refuse."""
+        advert, least = read(tuple[AdvertisedKey, int], answer)
+        if advert.name != name:
+            raise Refusal("its advertised key is another device's")
+        advert.verify(self._authenticator, self._terms)
+        self._check_key(advert.key)
+        self._adverts.append(advert)
         self._cohorts[name] = cohort_for(least)
 
     @property
@@ -63,28 +65,28 @@ class SecAggServer:
 
     def admit(self, needed: int) -> None:
         """Leave out those for whom the cohort is too small. `needed` devices must remain."""
-        while fussy := [offer for offer in self._offers if self._cohorts[offer.name] > len(self._offers)]:
-            for offer in fussy:
-                self.unwilling[offer.name] = f"its floor requires a cohort of {self._cohorts[offer.name]}"
-                self._offers.remove(offer)
-        if len(self._offers) < needed:
+        while fussy := [one for one in self._adverts if self._cohorts[one.name] > len(self._adverts)]:
+            for advert in fussy:
+                self.unwilling[advert.name] = f"its floor requires a cohort of {self._cohorts[advert.name]}"
+                self._adverts.remove(advert)
+        if len(self._adverts) < needed:
             raise TooFew(
                 f"a cohort of {len(self._cohorts)} is too small",
                 statistics.median_high(self._cohorts.values()),
             )
 
     def turns(self) -> Iterator[SecAggRound]:
-        """The steps after the offers. Nothing can be unmasked before the last is taken."""
-        secrets.SystemRandom().shuffle(self._offers)
-        self._graph = graph = MaskingGraph(len(self._offers))
-        self._places = {offer.name: place for place, offer in enumerate(self._offers)}
+        """The steps after the keys are advertised. Nothing can be unmasked before the last is taken."""
+        secrets.SystemRandom().shuffle(self._adverts)
+        self._graph = graph = MaskingGraph(len(self._adverts))
+        self._places = {advert.name: place for place, advert in enumerate(self._adverts)}
         self._groups = [graph.group_of(first) for first in range(graph.groups)]
         self._need_enough(range(graph.size))
-        self._hashes = [bound([self._offers[place] for place in group]) for group in self._groups]
+        self._hashes = [bound([self._adverts[place] for place in group]) for group in self._groups]
         self._context = bound(self._terms, graph.size, self._hashes)
-        yield SecAggRound("deal", list(self._places), self._roster_for, self._take_dealt)
-        self._need_enough(self._dealt)
-        yield SecAggRound("mask", self._names(self._dealt), self._packets_for, self._take_masked)
+        yield SecAggRound("deal", list(self._places), self._cohort_keys_for, self._take_shares)
+        self._need_enough(self._shares)
+        yield SecAggRound("mask", self._names(self._shares), self._packets_for, self._take_masked)
         self._need_enough(self._survivors)
         yield SecAggRound("confirm", self.summed, lambda name: write(self._alive(name)), self._take_signature)
         self._need_enough(self._signatures)
@@ -99,7 +101,7 @@ class SecAggServer:
                 continue
             key = masks.masking_key(secret, self._context)
             for other in self._graph.neighbours_of(place) & self._survivors:
-                total.add(masks.pair_mask(key, self._dealt[other][0], self._context, shape), other - place)
+                total.add(masks.pair_mask(key, self._shares[other][0], self._context, shape), other - place)
         return total
 
     def _secrets(self) -> Iterator[tuple[int, bytes]]:
@@ -108,7 +110,7 @@ class SecAggServer:
             joined = shamir.combine(
                 [group.index(place) for place in holders], [self._revealed[place] for place in holders]
             )
-            for number, place in enumerate(place for place in group if place in self._dealt):
+            for number, place in enumerate(place for place in group if place in self._shares):
                 yield place, joined[number * shamir.SHARE_BYTES : (number + 1) * shamir.SHARE_BYTES]
 
     def _need_enough(self, places: Collection[int], *, in_all: bool = True) -> None:
@@ -119,29 +121,29 @@ class SecAggServer:
                 raise TooFew(f"{left} devices were left of the {needed} that its secure sum needs")
 
     def _names(self, places: Collection[int]) -> list[str]:
-        return sorted(self._offers[place].name for place in places)
+        return sorted(self._adverts[place].name for place in places)
 
     def _check_key(self, key: bytes) -> None:
         masks.agree(self._probe, key, b"probe", b"")
 
-    def _roster_for(self, name: str) -> bytes:
+    def _cohort_keys_for(self, name: str) -> bytes:
         place = self._places[name]
-        offers = {other: self._offers[other] for other in (place, *self._graph.neighbours_of(place))}
-        return write(CohortKeys(self._graph.size, self._hashes, offers))
+        adverts = {other: self._adverts[other] for other in (place, *self._graph.neighbours_of(place))}
+        return write(CohortKeys(self._graph.size, self._hashes, adverts))
 
-    def _take_dealt(self, name: str, answer: bytes) -> None:
-        place, dealt = self._places[name], read(EncryptedShares, answer)
+    def _take_shares(self, name: str, answer: bytes) -> None:
+        place, shares = self._places[name], read(EncryptedShares, answer)
         neighbours, group = sorted(self._graph.neighbours_of(place)), self._graph.group_of(place)
         sizes = [_TAG_BYTES + 2 * shamir.SHARE_BYTES * (other in group) for other in neighbours]
-        if list(map(len, dealt.packets)) != sizes:
+        if list(map(len, shares.packets)) != sizes:
             raise Refusal("its shares are misshapen")
-        self._check_key(dealt.key)
-        self._dealt[place] = dealt.key, dict(zip(neighbours, dealt.packets, strict=True))
+        self._check_key(shares.key)
+        self._shares[place] = shares.key, dict(zip(neighbours, shares.packets, strict=True))
 
     def _packets_for(self, name: str) -> bytes:
         place = self._places[name]
-        senders = (other for other in self._graph.neighbours_of(place) if other in self._dealt)
-        return write({other: (self._dealt[other][0], self._dealt[other][1][place]) for other in senders})
+        senders = (other for other in self._graph.neighbours_of(place) if other in self._shares)
+        return write({other: (self._shares[other][0], self._shares[other][1][place]) for other in senders})
 
     def _take_masked(self, name: str, answer: bytes) -> None:
         self._sum.add(self._sum.shape.unpack(answer))
@@ -152,7 +154,7 @@ class SecAggServer:
 
     def _take_signature(self, name: str, answer: bytes) -> None:
         place, claim = self._places[name], survivors_claim(self._context, self._alive(name))
-        self._authenticator.verify(name, self._offers[place].certificate, answer, claim)
+        self._authenticator.verify(name, self._adverts[place].certificate, answer, claim)
         self._signatures[place] = answer
 
     def _signatures_for(self, name: str) -> bytes:
@@ -162,6 +164,6 @@ class SecAggServer:
 
     def _take_revealed(self, name: str, answer: bytes) -> None:
         place = self._places[name]
-        if len(answer) != shamir.SHARE_BYTES * sum(p in self._dealt for p in self._graph.group_of(place)):
+        if len(answer) != shamir.SHARE_BYTES * sum(p in self._shares for p in self._graph.group_of(place)):
             raise Refusal("its shares are misshapen")
         self._revealed[place] = answer

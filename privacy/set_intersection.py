@@ -40,12 +40,16 @@ class _Blinded:
 
 
 class Answerer(_Blinded):
+    """The side of a private set intersection that learns only how many ids the other has."""
+
     def answer(self, asked: bytes) -> bytes:
         """The tags of the asker's points, in their order. They go back together with `points`."""
         return b"".join(self._tags(asked))
 
 
 class Asker(_Blinded):
+    """The side of a private set intersection that learns which ids both hold."""
+
     def match(self, tags: bytes, points: bytes) -> np.ndarray:
         """For each of our ids, its place among the answerer's `points`, or -1 if it is not there."""
         if len(tags) != TAG_BYTES * len(self.rows):

@@ -8,7 +8,7 @@ MAX_WRAPPED = 0.02
 
 
 class InvalidSum(Exception):
-    """A sum that honest devices on a fitting grid would not have given. It is discarded."""
+    """Raised for a sum that honest devices with a fitting quantizer would not give. It is discarded."""
 
 
 def wrapped_share(residues: np.ndarray, bits: int) -> float:

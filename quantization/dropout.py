@@ -14,6 +14,8 @@ from .layout import SMALLEST_MATRIX_SIDE, Layout
 
 
 class SubModel(msgspec.Struct, frozen=True, array_like=True):
+    """Which hidden units a round of federated dropout keeps, as a share and the seed that draws them."""
+
     kept_percent: Annotated[int, Meta(ge=1, le=100)]
     seed: Annotated[int, Meta(ge=0, lt=2**32)]
 

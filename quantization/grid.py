@@ -16,7 +16,7 @@ RANK = 16
 
 
 class QuantizedWeights(msgspec.Struct, frozen=True):
-    """Integers laid out as `Space.parts`, and the code of each part's step."""
+    """A model's weights as integers laid out as `ModelBasis.parts`, and the code of each part's step."""
 
     codes: np.ndarray
     levels: np.ndarray
@@ -44,7 +44,7 @@ class QuantizedWeights(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Factors:
-    """Where a matrix's terms lie in a grid: one part for all left factors, then a part for each right one.
+    """Where a matrix's low-rank factors lie among the parts: one for all left ones, then one for each right.
 
     The left factors share one step. A right factor's step is a power of two.
     """
@@ -67,7 +67,7 @@ class Factors:
 
 @dataclass(frozen=True)
 class ModelBasis:
-    """What all versions of one run's model share."""
+    """What all versions of one run's model share: the tensors' layout, and the first weights."""
 
     layout: Layout
     origin: np.ndarray

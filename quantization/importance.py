@@ -9,23 +9,23 @@ from .layout import Layout
 from .update_codec import RawUpdate
 
 
-def magnitude(trained: RawUpdate, layout: Layout) -> np.ndarray:
+def magnitude(raw: RawUpdate, layout: Layout) -> np.ndarray:
     """An entry matters as much as it is large, wherever it is. This gives the least squared error."""
     return np.ones(len(layout.shapes))
 
 
-def attention(trained: RawUpdate, layout: Layout) -> np.ndarray:
+def attention(raw: RawUpdate, layout: Layout) -> np.ndarray:
     """Shares out the bits by a softmax, at temperature 2, of the logarithms of the layers' mean changes.
 
     Quiet layers then still get some, which matters when the server's optimizer rescales each weight.
     """
-    return _bounded(layout.means(np.abs(trained.update))) ** 0.5
+    return _bounded(layout.means(np.abs(raw.update))) ** 0.5
 
 
-def sensitivity(trained: RawUpdate, layout: Layout) -> np.ndarray:
+def sensitivity(raw: RawUpdate, layout: Layout) -> np.ndarray:
     """Finer steps where the loss reacts more strongly, judged by one more gradient. Also tempered."""
-    if trained.gradient is None or not np.isfinite(gradient := trained.gradient()).all():
-        return magnitude(trained, layout)
+    if raw.gradient is None or not np.isfinite(gradient := raw.gradient()).all():
+        return magnitude(raw, layout)
     return _bounded(layout.rms(gradient)) ** -0.5
 
 

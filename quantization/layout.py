@@ -29,7 +29,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Layout:
-    """The trainable tensors in order. `state_size` further entries, such as running means, follow them."""
+    """Where the trainable tensors lie in a flat vector. `state_size` entries of running state follow them."""
 
     shapes: tuple[tuple[int, ...], ...]
     state_size: int = 0
@@ -131,7 +131,7 @@ class Delta:
 
 
 def l2_norm(vector: np.ndarray) -> float:
-    """The Euclidean norm, also where float32 squares would overflow or vanish."""
+    """The L2 (Euclidean) norm, also where float32 squares would overflow or vanish."""
     with np.errstate(over="ignore"):
         squares = float(np.einsum("i,i", vector, vector))
     if not 1e-30 < squares < 1e30:

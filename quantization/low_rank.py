@@ -21,7 +21,7 @@ _POWER_ITERATIONS = 2
 
 @dataclass(frozen=True)
 class LowRankFactors:
-    """The matrix sum over j of outer(left[j], right[j]) / 2**shifts[j]. All three hold whole numbers."""
+    """A matrix as the sum over j of outer(left[j], right[j]) / 2**shifts[j], all in whole numbers."""
 
     left: np.ndarray
     right: np.ndarray

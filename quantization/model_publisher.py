@@ -15,7 +15,7 @@ Memory = dict[str, Any]
 
 @dataclass(frozen=True)
 class RoundInfo:
-    """Where the run stands."""
+    """What codecs and schedules may know of a run: its round, its length and how often devices return."""
 
     round: int
     rounds: int
@@ -31,17 +31,17 @@ class RoundInfo:
 
 @dataclass(frozen=True)
 class ServerStep:
-    """What a round did."""
+    """One step of the server's optimizer, from which the next model is published."""
 
     weights: np.ndarray  # where it ended
     change: np.ndarray  # of the trainable ones
     update: np.ndarray  # the devices' mean, from which the server's optimizer made that change
-    pace: RoundInfo
+    info: RoundInfo
 
 
 @dataclass(frozen=True)
 class ModelPublisher:
-    """Publishes the weights as they are. Other downlinks override its steps."""
+    """Turns the coordinator's weights into the model that devices get. This base sends them as they are."""
 
     def origin(
         self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
@@ -53,10 +53,10 @@ class ModelPublisher:
         return {}, Model(weights)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
+        self, memory: Memory, previous: Model, stepped: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
-        return self.first(progress.weights, basis)
+        return self.first(stepped.weights, basis)
 
-    def for_training(self, model: Model, pace: RoundInfo, basis: ModelBasis) -> Model:
+    def for_training(self, model: Model, info: RoundInfo, basis: ModelBasis) -> Model:
         """What this round's devices get of the published model."""
         return model

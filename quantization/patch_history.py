@@ -14,12 +14,16 @@ MAX_HISTORY_BYTES = 128 * 1024 * 1024
 
 @dataclass(frozen=True)
 class Patch:
+    """The bytes that turn one version of the model into another, with the digests of both."""
+
     base: bytes  # the digest of the model that it applies to; empty for a snapshot
     content: bytes
     result: bytes  # the digest of the model that it gives
 
 
 class PatchHistory:
+    """Keeps the versions that devices hold, and makes the patch from each to the latest model."""
+
     def __init__(self, basis: ModelBasis, max_bytes: int = MAX_HISTORY_BYTES) -> None:
         self._basis = basis
         self._max_bytes = max_bytes

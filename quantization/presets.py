@@ -14,6 +14,8 @@ from .update_codec import Float32Codec, UpdateCodec
 
 @dataclass(frozen=True)
 class Compression:
+    """A run's compression in both directions: each round's update codec, and the model's publisher."""
+
     uplink: Callable[[Layout, RoundInfo], UpdateCodec]
     downlink: ModelPublisher
 
@@ -21,9 +23,9 @@ class Compression:
 def auto(coarseness: float = 1.0, importance: str | None = None, dropout: float = 0.0) -> Compression:
     """Chooses the codec by how often devices return, and each step by the scale of what it codes."""
 
-    def uplink(layout: Layout, pace: RoundInfo) -> UpdateCodec:
-        often = pace.often
-        step = coarseness * (4 if often else 4.75 if pace.adaptive else 16) * precision_for(layout, pace)
+    def uplink(layout: Layout, info: RoundInfo) -> UpdateCodec:
+        often = info.often
+        step = coarseness * (4 if often else 4.75 if info.adaptive else 16) * precision_for(layout, info)
         score = list(IMPORTANCE).index(importance or ("magnitude" if often else "attention"))
         return (Carried if often else Sampled)(round(4 * math.log2(step)), importance=score)
 
@@ -32,5 +34,5 @@ def auto(coarseness: float = 1.0, importance: str | None = None, dropout: float 
 
 PRESETS = {
     "auto": auto(),
-    "none": Compression(lambda _layout, _pace: Float32Codec(), ModelPublisher()),
+    "none": Compression(lambda _layout, _info: Float32Codec(), ModelPublisher()),
 }

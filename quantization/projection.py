@@ -22,6 +22,8 @@ def padded_size(size: int) -> int:
 
 
 class Projection(msgspec.Struct, frozen=True, array_like=True):
+    """A seeded random rotation, cut to its first `kept` coordinates."""
+
     seed: Annotated[bytes, Meta(max_length=16)]
     kept: Annotated[int, Meta(ge=2, multiple_of=2)]
 

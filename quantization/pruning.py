@@ -41,19 +41,19 @@ class _Pruned(TaggedCodec, frozen=True):
         coarseness = self.coarseness + max(1, round(2 * np.log2(excess)))
         return msgspec.structs.replace(self, coarseness=coarseness) if coarseness <= MAX_COARSENESS else None
 
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
-        return self._encode(trained, layout, rng)[0]
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        return self._encode(raw, layout, rng)[0]
 
     def _encode(
-        self, trained: RawUpdate, layout: Layout, rng: np.random.Generator
+        self, raw: RawUpdate, layout: Layout, rng: np.random.Generator
     ) -> tuple[bytes, np.ndarray, Delta, np.ndarray]:
         """The coded update; then, in steps, what its terms left and its entries; then the steps."""
-        relative = list(IMPORTANCE.values())[self.importance](trained, layout)
-        step = self._typical(trained.update, relative, layout) * 2 ** (self.coarseness / 4)
+        relative = list(IMPORTANCE.values())[self.importance](raw, layout)
+        step = self._typical(raw.update, relative, layout) * 2 ** (self.coarseness / 4)
         codes = steps.nearest_codes(step * relative)
         sizes, left_over = steps.sizes_of(codes), np.empty(layout.size, np.float32)
         for part, size in zip(layout.slices, sizes, strict=True):
-            np.divide(trained.update[part], size, out=left_over[part])
+            np.divide(raw.update[part], size, out=left_over[part])
 
         factors, shifts = [], []
         for matrix in layout.matrices if self.rank else ():
@@ -97,7 +97,7 @@ class _Pruned(TaggedCodec, frozen=True):
 
 @register
 class Sampled(_Pruned, frozen=True, tag=1):
-    """For devices seen rarely: the decoded update is unbiased, so nothing needs remembering."""
+    """The codec for devices seen rarely: the decoded update is unbiased, so nothing needs remembering."""
 
     def _typical(self, update: np.ndarray, relative: np.ndarray, layout: Layout) -> float:
         return float(np.average(layout.means(np.abs(update)) / relative, weights=layout.sizes))
@@ -108,14 +108,14 @@ class Sampled(_Pruned, frozen=True, tag=1):
 
 @register
 class Carried(_Pruned, frozen=True, tag=2):
-    """For devices seen often: the most important entries go now, and the rest is carried forward."""
+    """The codec for devices seen often: the largest entries go now, and error feedback carries the rest."""
 
     carries_error: ClassVar[bool] = True
 
     def encode_leaving(
-        self, trained: RawUpdate, layout: Layout, rng: np.random.Generator
+        self, raw: RawUpdate, layout: Layout, rng: np.random.Generator
     ) -> tuple[bytes, np.ndarray]:
-        coded, left_over, entries, sizes = self._encode(trained, layout, rng)
+        coded, left_over, entries, sizes = self._encode(raw, layout, rng)
         left_over[entries.indices] -= entries.values.astype(np.float32)
         return coded, layout.scale(left_over, sizes)
 

@@ -24,9 +24,11 @@ class UpdateLog(msgspec.Struct, frozen=True):
 
 
 class Model(msgspec.Struct, frozen=True, dict=True, weakref=True):
+    """One version of the weights as devices hold it, with the integers or updates that it is made of."""
+
     weights: np.ndarray  # float32: the trainable tensors, then the state
     grid: QuantizedWeights | None = None
-    trail: UpdateLog | None = None
+    trail: UpdateLog | None = None  # only under a `CodecPublisher`; stored files have this name for it
 
     @classmethod
     def on_grid(cls, grid: QuantizedWeights, state: np.ndarray, basis: ModelBasis) -> "Model":
@@ -72,14 +74,14 @@ _PATCH = decoder_of(_Floats | _GridChange | _Updates)
 
 
 def make_patch(base: Model | None, target: Model, basis: ModelBasis) -> bytes:
-    """With no base, the patch is a snapshot. The base's weights are not needed, only its grid or trail."""
+    """With no base, the patch is a snapshot. The base's weights are not needed, only its grid or log."""
     state = target.weights[basis.layout.size :].tobytes()
     if target.grid is not None:
         return _grid_patch(*_difference(base, target.grid, basis), state, target.grid.sub_model)
-    if trail := target.trail:
-        updates = trail.updates[len(base.trail.updates) if base and base.trail and trail.cumulative else 0 :]
+    if log := target.trail:
+        updates = log.updates[len(base.trail.updates) if base and base.trail and log.cumulative else 0 :]
         if sum(map(len, updates)) < target.weights.nbytes:
-            return msgspec.msgpack.encode(_Updates(trail.codec, updates, trail.cumulative, state))
+            return msgspec.msgpack.encode(_Updates(log.codec, updates, log.cumulative, state))
     return msgspec.msgpack.encode(_Floats(target.weights.tobytes()))
 
 

@@ -1,4 +1,4 @@
-"""Fedling's downlink: a grid that follows the coordinator's weights while changing few of its integers."""
+"""How Fedling sends the model down: as integers that follow the weights, while few of them change."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,8 @@ _STEP_SLACK = 2.4
 
 @dataclass(frozen=True)
 class TrackingPublisher(ModelPublisher):
+    """A publisher that quantizes the model so that the patch between two rounds is small."""
+
     coarseness: float = 1.0  # scales every step
     dropout: float = 0.0  # the share of hidden units that a round leaves out
 
@@ -38,27 +40,27 @@ class TrackingPublisher(ModelPublisher):
             )
         return {}, Model.on_grid(basis.zero(), weights[basis.layout.size :], basis)
 
-    def for_training(self, model: Model, pace: RoundInfo, basis: ModelBasis) -> Model:
+    def for_training(self, model: Model, info: RoundInfo, basis: ModelBasis) -> Model:
         if not self.dropout or model.grid is None:
             return model
-        sub_model = SubModel(round(100 * (1 - self.dropout)), pace.round)
+        sub_model = SubModel(round(100 * (1 - self.dropout)), info.round)
         grid = basis.grid_of(model.grid.codes, model.grid.levels[basis.sent(sub_model)], sub_model)
         return Model.on_grid(grid, model.weights[basis.layout.size :], basis)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
+        self, memory: Memory, previous: Model, stepped: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
         assert previous.grid is not None
         layout, blocks = basis.layout, basis.layout.blocks
         latest = {
-            "change": blocks.rms(progress.change) ** 2,
-            "update": blocks.rms(progress.update) ** 2,
+            "change": blocks.rms(stepped.change) ** 2,
+            "update": blocks.rms(stepped.update) ** 2,
         }
         slack = _STEP_SLACK if memory else 0
         memory = {key: _MEMORY * memory.get(key, now) + (1 - _MEMORY) * now for key, now in latest.items()}
 
         ideal, count = previous.grid.codes.copy(), len(blocks.shapes)
-        ideal[:count] = steps.nearest_codes(self._steps(memory, progress, basis))
+        ideal[:count] = steps.nearest_codes(self._steps(memory, stepped, basis))
         for factors in basis.factors:
             ideal[factors.left_part] = np.median(
                 ideal[:count][layout.tensor_of_block == factors.matrix.tensor]
@@ -69,11 +71,11 @@ class TrackingPublisher(ModelPublisher):
             _balance(factors, codes, levels, basis)
 
         # A device that comes every round pays for each level that flickers, so levels then wait longer.
-        threshold = 0.5 + 0.1 * progress.pace.participation
-        error = progress.weights[: layout.size] - basis.origin - basis.offsets(codes, levels)
-        rng, sizes = np.random.default_rng(progress.pace.round), steps.sizes_of(codes)
+        threshold = 0.5 + 0.1 * stepped.info.participation
+        error = stepped.weights[: layout.size] - basis.origin - basis.offsets(codes, levels)
+        rng, sizes = np.random.default_rng(stepped.info.round), steps.sizes_of(codes)
         # Terms pay where patches are sparse. In the dense ones of rare devices they leave the rest lagging.
-        for factors in basis.factors if progress.pace.often and not self.dropout else ():
+        for factors in basis.factors if stepped.info.often and not self.dropout else ():
             terms, of_matrix = factors.terms(codes, levels, basis.parts), factors.matrix.of(error)
             of_matrix /= sizes[factors.left_part]
             _follow(terms, of_matrix, threshold, rng)
@@ -82,41 +84,41 @@ class TrackingPublisher(ModelPublisher):
         change = sparse_dead_zone(error / blocks.spread(sizes[:count]), threshold)
         levels[change.indices] = np.clip(levels[change.indices] + change.values, -MAX_LEVEL, MAX_LEVEL)
         return memory, Model.on_grid(
-            QuantizedWeights.compact(codes, levels), progress.weights[layout.size :], basis
+            QuantizedWeights.compact(codes, levels), stepped.weights[layout.size :], basis
         )
 
-    def _steps(self, memory: Memory, progress: ServerStep, basis: ModelBasis) -> np.ndarray:
+    def _steps(self, memory: Memory, stepped: ServerStep, basis: ModelBasis) -> np.ndarray:
         """A step is some rounds' worth of a typical weight's movement, so it has the model's own scale."""
-        layout, blocks, pace = basis.layout, basis.layout.blocks, progress.pace
+        layout, blocks, info = basis.layout, basis.layout.blocks, stepped.info
         movement = np.average(memory["change"], weights=blocks.sizes) ** 0.5
-        rounds = self.coarseness * _rounds_a_step(pace) * precision_for(layout, pace)
+        rounds = self.coarseness * _rounds_a_step(info) * precision_for(layout, info)
         # Where devices push hard the loss is sensitive, and the step is finer.
-        power = -0.2 if pace.often else -0.4
+        power = -0.2 if info.often else -0.4
         push = np.maximum(memory["update"], 1e-4 * memory["update"].max() + 1e-300) ** power
         sizes = rounds * movement * push / np.exp(np.average(np.log(push), weights=blocks.sizes))
         # Never coarse beside the tensor's own weights, and never too fine to reach them.
-        rms = layout.rms(progress.weights)[layout.tensor_of_block]
-        coarsest = self.coarseness * (0.5 if pace.often else 1 if pace.adaptive else 0.6) * rms
-        reach = np.maximum.reduceat(np.abs(progress.weights[: layout.size] - basis.origin), blocks.starts)
+        rms = layout.rms(stepped.weights)[layout.tensor_of_block]
+        coarsest = self.coarseness * (0.5 if info.often else 1 if info.adaptive else 0.6) * rms
+        reach = np.maximum.reduceat(np.abs(stepped.weights[: layout.size] - basis.origin), blocks.starts)
         return np.maximum(np.minimum(sizes, coarsest), reach / 2**13)
 
 
-def _rounds_a_step(pace: RoundInfo) -> float:
+def _rounds_a_step(info: RoundInfo) -> float:
     """The rarer a device, the more of its patch is non-zero, and the more a coarser step saves."""
-    if pace.often:
-        return 7 + 8 * pace.participation
-    return min(6 * pace.participation**-0.25, 16) * (1 if pace.adaptive else 2.2)
+    if info.often:
+        return 7 + 8 * info.participation
+    return min(6 * info.participation**-0.25, 16) * (1 if info.adaptive else 2.2)
 
 
-def precision_for(layout: Layout, pace: RoundInfo) -> float:
+def precision_for(layout: Layout, info: RoundInfo) -> float:
     """At most 1, and less where finer steps are worth more than their bytes.
 
     That is so in the first rounds, before errors can even out; towards the end, so that what lags behind
     catches up; and for small models, whose messages are mostly headers.
     """
-    early = min(1, pace.round / 10) ** 0.5
+    early = min(1, info.round / 10) ** 0.5
     # Finer steps cost a fleet that returns rarely more, since its patches are dense already.
-    late = (0.6 - 0.3 * pace.participation) ** max(0, 2 * pace.round / pace.rounds - 1)
+    late = (0.6 - 0.3 * info.participation) ** max(0, 2 * info.round / info.rounds - 1)
     return early * late * min(1, layout.size / 40_000) ** 0.5
 
 

@@ -16,7 +16,7 @@ from .layout import Delta, Layout
 
 @dataclass(frozen=True)
 class RawUpdate:
-    """What a device knows after training."""
+    """A device's update before it is compressed."""
 
     update: np.ndarray
     gradient: Callable[[], np.ndarray] | None = None  # costs one more step, so it is computed on demand
@@ -41,25 +41,25 @@ class UpdateCodec:
 
     @property
     def max_carried_ratio(self) -> float:
-        """How many times longer than an update its remainder can be while all is well."""
+        """How many times longer than an update its residual can be while all is well."""
         return 25.0
 
     def coarser(self, excess: float) -> Self | None:
         """The codec to try next, after a result that was `excess` times too long. Both decode alike."""
         return None
 
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
         raise NotImplementedError
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:
         raise NotImplementedError
 
     def encode_leaving(
-        self, trained: RawUpdate, layout: Layout, rng: np.random.Generator
+        self, raw: RawUpdate, layout: Layout, rng: np.random.Generator
     ) -> tuple[bytes, np.ndarray]:
         """The coded update, and what decoding it will lack."""
-        coded = self.encode(trained, layout, rng)
-        return coded, trained.update - self.decode(coded, layout).to_dense(layout.size)
+        coded = self.encode(raw, layout, rng)
+        return coded, raw.update - self.decode(coded, layout).to_dense(layout.size)
 
 
 class TaggedCodec(UpdateCodec, msgspec.Struct, frozen=True, array_like=True):
@@ -87,8 +87,10 @@ def floats(coded: bytes, dtype: str, size: int) -> np.ndarray:
 
 @register
 class Float32Codec(TaggedCodec, frozen=True, tag=0):
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
-        return trained.update.astype("<f4", copy=False).tobytes()
+    """The codec that does not compress: four bytes for each entry."""
+
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        return raw.update.astype("<f4", copy=False).tobytes()
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:
         return Delta.dense(floats(coded, "<f4", layout.size))

@@ -13,6 +13,8 @@ MAX_MEASUREMENTS = 64
 
 
 class Curve(msgspec.Struct):
+    """One quantity over a run, as columns that can be plotted by round or by bytes."""
+
     round: list[int] = []
     bytes: list[int] = []  # spent by then, up and down
     value: list[float] = []

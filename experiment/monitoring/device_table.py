@@ -11,7 +11,7 @@ from ..suspects import Suspect
 
 
 class DeviceTableRow(msgspec.Struct, array_like=True, gc=False):
-    """The page takes these in this order."""
+    """One device in the dashboard's table. The page takes the fields in this order."""
 
     name: str
     state: str = ""

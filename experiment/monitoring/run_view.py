@@ -94,7 +94,7 @@ class _History:
 
 
 class RunView:
-    """It is for one thread at a time."""
+    """A read-only, cached view of a run's folder. Use it from one thread at a time."""
 
     def __init__(self, path: Path, name: str = "") -> None:
         self.path, self.name = path, _text(name or path.resolve().name)

@@ -23,6 +23,8 @@ MAX_REPORTED = 32
 
 @dataclass(frozen=True)
 class Agnostic:
+    """An aggregator that gives more weight to the groups of devices whose loss is high."""
+
     inner: Aggregator
     # Patterns of device names. A device that none matches is its own group.
     groups: Mapping[str, Sequence[str]]

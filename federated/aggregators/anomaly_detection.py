@@ -75,7 +75,7 @@ class _Cosines:
 
 
 class AnomalyDetector:
-    """Remembers each device's usual direction, and where the model stood meanwhile."""
+    """Measures how odd each update is, beside its cohort's and its own device's earlier ones."""
 
     def __init__(self) -> None:
         self._pasts: dict[str, tuple[np.ndarray, np.ndarray, int]] = {}
@@ -145,7 +145,7 @@ def _compared(group: dict[str, UpdateSketch]) -> dict[str, dict[str, float]]:
 
 
 class Screening:
-    """Passes all on to `inner`, but nothing of an `ignored` device's update.
+    """An accumulator that sketches each update for anomaly detection, and leaves out `ignored` devices'.
 
     Updates that workers have added up are not seen.
     """

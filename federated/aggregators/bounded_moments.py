@@ -21,6 +21,8 @@ MAX_SPREAD = 3.0  # a device's sum of squared deviations, in those of the rest t
 
 @dataclass(frozen=True)
 class BoundedMoments(WeightedMean):
+    """An aggregator of feature sums that limits any few devices' share of the rows and the variance."""
+
     signature: Signature
     share: float = 0.0  # of the devices that may lie; one always may
 

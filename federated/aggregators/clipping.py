@@ -1,6 +1,6 @@
 """Bounds on any one device's influence, set by what the typical device does.
 
-A device's pull on the model is its weight times the length of its update. Its weight and its pull are each
+A device's pull on the model is its weight times the L2 norm of its update. Its weight and pull are each
 capped at a multiple of the cohort's median, which a minority cannot move. The caps come from the previous
 round, so that updates are added as they arrive; only the first round holds them until it closes.
 """
@@ -17,11 +17,13 @@ from ..upload import Upload
 
 Caps = tuple[float, float, float]  # of the weight, and of the pull on trainable weights and on state
 
-_RAW_SHARE = 2 / 3  # about the length of an update, beside what is sent of it and of a remainder
+_RAW_SHARE = 2 / 3  # about the length of an update, beside what is sent of it and of a residual
 
 
 @dataclass(frozen=True)
 class Clipped:
+    """An aggregator that clips each update's weight and weighted L2 norm to a `multiple` of the median."""
+
     inner: Aggregator
     multiple: float = 3.0
 

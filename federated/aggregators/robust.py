@@ -1,4 +1,4 @@
-"""What the robust rules share: they hold a round's updates, bound their lengths, and judge them together."""
+"""What the robust rules share: they hold a round's updates, bound their L2 norms, and judge them together."""
 
 import statistics
 from collections.abc import Callable
@@ -29,6 +29,8 @@ class CohortUpdates:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A robust rule's decision on one round: how far to trust each update, or what to use instead."""
+
     trust: np.ndarray  # a factor on each device's weight; 0 leaves it out
     update: np.ndarray | None = None  # for all weights, in place of the mean
     memory: State = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Robust:
-    """`inner`, over those updates that `judge` trusts."""
+    """A Byzantine-robust aggregator: `inner`, over those updates that `judge` trusts."""
 
     inner: Aggregator
     judge: Callable[[CohortUpdates], Verdict]

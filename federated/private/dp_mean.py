@@ -1,6 +1,6 @@
 """The mean with differential privacy, after McMahan et al. 2018 and Kairouz et al. 2021.
 
-All that a device gives is one integer vector of bounded length, so rounding and compression lie inside the
+All that a device gives is one integer vector of bounded L2 norm, so rounding and compression lie inside the
 bound, and nothing is carried between rounds. Devices count equally. With an adaptive clip (Andrew et al.
 2021) one entry of that vector says whether the update was within it.
 """
@@ -39,7 +39,7 @@ def noise_of_sum(where: Noise, multiplier: float, devices: float) -> float:
 
 
 class Scores(ClientWork, frozen=True, tag="scores"):
-    """Each of the device's own metrics, mapped into -1 to 1."""
+    """Work that gives each of the device's own metrics, mapped into -1 to 1 so that noise can hide it."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return len(bundle.metric_names)
@@ -50,6 +50,8 @@ class Scores(ClientWork, frozen=True, tag="scores"):
 
 
 class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
+    """One round's differentially private mean (DP-FedAvg): its L2 clip, its rounding and its noise."""
+
     noise: Noise
     multiplier: Annotated[float, Meta(gt=0, le=1000)]
     projection: Projection | None = None  # for work that makes an update; other work's sums are cut to ±1
@@ -92,10 +94,10 @@ class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
         return VectorShape(self.projection.kept, self.bits, 1 + self.adaptive)
 
     def sensitivity(self, sums: int) -> float:
-        """The greatest length of one device's integers."""
+        """The greatest L2 norm of one device's integers."""
         if self.projection is None:
             return _SURVEY_STEPS * math.sqrt(sums)
-        return math.hypot(self._rounded_length, self._vote * self.adaptive)
+        return math.hypot(self._rounded_norm, self._vote * self.adaptive)
 
     def lanes(
         self, work: ClientWork, result: LocalResult, bundle: Bundle, rng: np.random.Generator
@@ -108,7 +110,7 @@ class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
                 np.zeros(bundle.size) if result.update is None else result.update
             )
             size = l2_norm(coordinates)
-            narrow = self._rounded(coordinates.astype(np.float64) * (self._length / max(size, self.clip)))
+            narrow = self._rounded(coordinates.astype(np.float64) * (self._norm / max(size, self.clip)))
             wide = np.array([self._vote if size <= self.clip else -self._vote] * self.adaptive)
         lanes = self.shape(work, bundle).of(narrow, np.append(1, wide).astype(np.int64))
         return self.with_noise(lanes) if self.noise == "local" else lanes
@@ -138,7 +140,7 @@ class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
             return Aggregate(
                 devices, wide[1:] / (_SURVEY_STEPS * devices), None, {}, {"deviation": deviation}
             )
-        update = self.projection.restore(narrow * (self.clip / self._length / devices), size)
+        update = self.projection.restore(narrow * (self.clip / self._norm / devices), size)
         state: State = {}
         if self.adaptive:  # towards the median, with long strides at first
             excess = min(max(float(wide[1]) / (2 * self._vote * devices), -0.5), 0.5)
@@ -151,25 +153,25 @@ class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
         return narrow, np.append(0, wide)
 
     @property
-    def _length(self) -> float:
+    def _norm(self) -> float:
         """In steps, of an update at the clip."""
         assert self.projection
         return _STEPS_AN_ENTRY * math.sqrt(self.projection.kept)
 
     @property
-    def _rounded_length(self) -> float:
+    def _rounded_norm(self) -> float:
         """What random rounding stays within more often than not."""
         assert self.projection
         kept = self.projection.kept
-        return math.sqrt(self._length**2 + kept / 4 + self._length + math.sqrt(kept) / 2)
+        return math.sqrt(self._norm**2 + kept / 4 + self._norm + math.sqrt(kept) / 2)
 
     @property
     def _vote(self) -> int:
-        return int(self._rounded_length / 3)
+        return int(self._rounded_norm / 3)
 
     def _rounded(self, steps: np.ndarray) -> np.ndarray:
         rng, most = np.random.default_rng(), 2 ** (self.bits - 1) - 1
         while True:
             rounded = np.clip(round_randomly(steps, rng), -most, most)
-            if np.square(rounded).sum() <= self._rounded_length**2:
+            if np.square(rounded).sum() <= self._rounded_norm**2:
                 return rounded

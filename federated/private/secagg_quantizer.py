@@ -1,4 +1,4 @@
-"""The weighted mean as a sum of integers on a grid that the cohort shares, so that it can be hidden.
+"""The weighted mean as a sum of integers, quantized alike by the whole cohort so that SecAgg can add them.
 
 The server sees no single device, so devices clip themselves, to three times the last cohort's geometric mean.
 Each block of weights is first divided by its recent scale, since a rotation spreads errors evenly and an
@@ -35,6 +35,8 @@ _Positive = Annotated[float, Meta(gt=0)]
 
 
 class SecAggQuantizer(msgspec.Struct, frozen=True, array_like=True, tag=0):
+    """The quantizer that a cohort shares for one masked or encrypted sum, and its inverse."""
+
     projection: Projection | None = None  # for work that makes an update
     bits: Annotated[int, Meta(ge=2, le=32)] = 8
     step: _Positive | None = None  # None in a pilot

@@ -19,13 +19,15 @@ SumProtocol = Literal["clear", "masked", "encrypted"]
 
 
 class PrivacySpec(msgspec.Struct, frozen=True, array_like=True):
+    """The private part of an order: how a result becomes integers, and which protocol adds them."""
+
     scheme: SecAggQuantizer | DpMean
     protocol: SumProtocol
     nonce: Annotated[bytes, Meta(max_length=16)]  # no two exchanges have the same
 
 
 class ProtocolStep(ClientWork, frozen=True, tag="step"):
-    """A step of a hidden sum. It needs no data: a letter comes with it, and a letter answers."""
+    """An order for one step of SecAgg or of an encrypted sum. It needs no data, and trades payloads."""
 
     name: Literal[StepName, "lock", "unlock"]
     most_bytes: int  # of the answer

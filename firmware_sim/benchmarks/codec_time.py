@@ -15,6 +15,8 @@ _ROWS = 200  # of local data, each of which adds one product to the update
 
 @dataclass(frozen=True)
 class CodecTime:
+    """The measured speed and size of one codec on an update of one size."""
+
     codec: str
     parameters: int
     encode_ms: float

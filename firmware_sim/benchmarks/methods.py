@@ -12,6 +12,8 @@ OURS, REFERENCE = "Fedling", "float32"
 
 @dataclass(frozen=True)
 class Method:
+    """A way to compress a run in the bandwidth benchmark, and the range of its one tuned setting."""
+
     # Without one, the task's own [compression] holds. With one, it gets the setting.
     build: Callable[[float], Compression] | None
     setting_name: str = ""
@@ -21,11 +23,11 @@ class Method:
 
 
 def _up(codec: UpdateCodec) -> Compression:
-    return Compression(lambda _layout, _pace: codec, ModelPublisher())
+    return Compression(lambda _layout, _info: codec, ModelPublisher())
 
 
 def _both(codec: UpdateCodec) -> Compression:
-    return Compression(lambda _layout, _pace: codec, CodecPublisher(codec))
+    return Compression(lambda _layout, _info: codec, CodecPublisher(codec))
 
 
 METHODS = {

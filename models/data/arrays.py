@@ -25,6 +25,8 @@ _SAVE = "Write it with numpy.savez(path, x=inputs, y=labels)."
 
 @dataclass(frozen=True)
 class Archive:
+    """An open .npz file, whose arrays are checked before they are loaded."""
+
     path: Path
     zip_file: zipfile.ZipFile
 

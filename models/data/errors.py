@@ -6,7 +6,7 @@ from ...foundation import FedlingError
 
 
 class DataError(FedlingError):
-    """`public` gives the same cause without any value, label, text or folder. It may leave the device."""
+    """A fault in a user's data. Its `public` text has no value, label or folder, and may leave the device."""
 
     def __init__(self, message: str, public: str = "The data cannot be read.") -> None:
         super().__init__(message)

@@ -20,6 +20,8 @@ _SEARCHED_LINES = 100
 
 @dataclass(frozen=True)
 class Header:
+    """A table's row of column names, with its place in the file and its separator."""
+
     path: Path
     separator: str
     line: int

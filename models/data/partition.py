@@ -27,6 +27,8 @@ _VALUE_BINS = 10
 
 
 class Source(Protocol):
+    """Anything from which one device's examples can be read."""
+
     def read(self, schema: Schema, signature: Signature) -> Examples: ...
 
 

@@ -23,6 +23,8 @@ MAX_PEOPLE = 2_000_000
 
 @dataclass(frozen=True)
 class Columns:
+    """Which columns of a party's table are the id, the features and the label."""
+
     header: Header
     id: str
     features: tuple[str, ...]
@@ -36,6 +38,8 @@ class Columns:
 
 @dataclass(frozen=True)
 class People:
+    """A party's table once it is read, with one row for each distinct id."""
+
     ids: list[str]  # as they are written
     keys: list[str]  # as they are matched
     x: np.ndarray

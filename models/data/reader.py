@@ -24,6 +24,8 @@ _Spec = TypeVar("_Spec", InputSpec, TargetSpec)
 
 
 class FileExamples(NamedTuple):
+    """The examples in one file and, if it names users, whose each is."""
+
     examples: Examples | None  # None for a file that gives none yet
     users: tuple[list[str], np.ndarray] | None = None  # names, and each example's place among them
 

@@ -49,7 +49,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Rows:
-    """A field per model input and output, all of one length."""
+    """A file's unconverted values: a field for each model input and output, all of one length."""
 
     x: tuple[Field, ...]
     y: tuple[Field, ...]

@@ -13,7 +13,7 @@ _BLOCK_VALUES = 2**17
 
 
 class Scaling(msgspec.Struct, frozen=True):
-    """Per input, the means and standard deviations along its last axis. None for whole-number inputs."""
+    """The means and deviations that standardize each input's last axis. None for whole-number inputs."""
 
     inputs: tuple[tuple[tuple[float, ...], tuple[float, ...]] | None, ...]
 

@@ -26,7 +26,7 @@ class _Reading:
 
 
 class DataSource:
-    """A file or folder. Each `read` gives its present examples, and parses only the files that changed."""
+    """A device's data file or folder. Each `read` gives its examples, and parses only files that changed."""
 
     def __init__(self, path: Path) -> None:
         self.path = Path(path)

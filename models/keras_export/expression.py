@@ -20,11 +20,11 @@ _serials = itertools.count()
 
 
 class Unsupported(Exception):
-    """What the model does that cannot be lowered, as the end of a sentence about the layer."""
+    """The error for what cannot be lowered to TFLite. Its text ends a sentence about the layer."""
 
 
 class Expr:
-    """A value. `finite`, `low` and `whole` are what is certain about it while the inputs are finite."""
+    """A node of a computation. `finite`, `low` and `whole` are certain while the inputs are finite."""
 
     __array_ufunc__ = None  # so that `array * node` comes to __rmul__
 

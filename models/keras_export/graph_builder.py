@@ -36,7 +36,10 @@ def merged(shapes: Sequence[Shape], labels: Sequence[object]) -> list[Shape]:
 
 
 class GraphBuilder:
-    """Tensors are leaves, numbered from 0 with the inputs first, or steps, numbered down from -1."""
+    """Builds a `Graph` step by step.
+
+    Tensors are leaves, numbered from 0 with the inputs first, or steps, numbered down from -1.
+    """
 
     def __init__(self, inputs: Sequence[Input], constants: Constants) -> None:
         self._constants, self._pending = constants, Constants()

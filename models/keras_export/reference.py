@@ -16,7 +16,7 @@ from .tracing import training_loss
 
 
 class RecordedNoise:
-    """Takes a numpy Generator's place, and hands out the numbers that TensorFlow drew."""
+    """A stand-in for a numpy Generator, which hands out the numbers that TensorFlow drew."""
 
     def __init__(self, draws: Sequence[np.ndarray] = ()) -> None:
         self.draws = list(draws)

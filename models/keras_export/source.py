@@ -14,6 +14,8 @@ PLAIN_ENCODER = ""  # the source of an encoder that the task leaves to Fedling
 
 @dataclass(frozen=True)
 class ModelSource:
+    """All that is needed to build the same Keras model again, with the same initial weights."""
+
     source: str  # the path of a .keras file, "file.py:function", or a zoo name
     size: float = 1.0  # of a zoo model: scales its layers' widths
     input_shapes: tuple[tuple[int, ...], ...] | None = None  # where the model leaves them open

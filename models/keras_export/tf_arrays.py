@@ -208,7 +208,7 @@ def _roll(x: Expr, shifts: Expr, axes: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class TensorList:
-    """What a loop reads its steps from and writes them to. Loops are unrolled, so it never runs."""
+    """The list that a loop reads its steps from and writes them to. It is unrolled away, and never runs."""
 
     items: tuple[Expr | None, ...]
 

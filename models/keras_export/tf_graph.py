@@ -30,13 +30,15 @@ Values = dict[Any, list[Any]]  # the outputs of each operation
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Stands in for a value that cannot be computed. It matters only if an output depends on it."""
+    """A stand-in for a value that cannot be computed. It matters only if an output depends on it."""
 
     place: str  # the operation's name, which holds the names of the layers around it
     reason: str
 
 
 class Translator:
+    """Turns the operations of a traced TensorFlow function into `Expr` nodes."""
+
     def __init__(self, steady: bool = False) -> None:
         self._steady = steady  # every random draw gives its mean
         self.noise: list[tuple[Noise, Expr]] = []  # an input for each random draw, in the order drawn

@@ -34,7 +34,7 @@ def training_loss(model: Any, x: Any, y: Any, sample_weight: Any) -> Any:
 
 
 class Tracer:
-    """The model's losses and metrics must be built."""
+    """Traces a Keras model into a bundle's graphs. The model's losses and metrics must be built."""
 
     def __init__(self, model: Any, interface: Interface) -> None:
         self._model, self._interface = model, interface

@@ -9,7 +9,7 @@ from .words import bare
 
 
 class Prefixes:
-    """Lower-case words, numbered as given. Accents may be left out, but any that are typed count."""
+    """An index of lower-case words by their beginnings. Accents may be left out, but any typed count."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self._words: list[str] = []

@@ -15,7 +15,7 @@ MOST_OWN_SHARE = 0.2  # of the chances, for the user's words regardless of conte
 
 
 class Habits:
-    """The user's new words get the numbers after the vocabulary's."""
+    """Counts of one user's words and n-grams. New words get the numbers after the vocabulary's."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._numbers = vocabulary, dict(vocabulary.numbers)

@@ -16,7 +16,7 @@ _WINDOWS_AT_ONCE = 64
 
 @dataclass
 class KeyboardScore:
-    """Over all words, so an unknown one is a miss. Punctuation is left out."""
+    """A tally of hits and saved keystrokes. Unknown words are misses, and punctuation is left out."""
 
     vocabulary: Vocabulary
     words: int = 0

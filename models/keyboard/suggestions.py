@@ -22,7 +22,7 @@ _LEADING_SIGNS = "/#@\u00bf\u00a1"  # a word follows them directly, as it does a
 
 @dataclass(frozen=True)
 class Suggestion:
-    """To accept it, delete `erase` characters before the cursor and put `insert` there."""
+    """A suggested word. To accept it, delete `erase` characters before the cursor and put `insert` there."""
 
     word: str
     erase: int
@@ -30,7 +30,7 @@ class Suggestion:
 
 
 class Keyboard:
-    """Use it from one thread at a time."""
+    """Suggests next words and completions from a trained model. Use it from one thread at a time."""
 
     def __init__(self, run: PathLike) -> None:
         """With a finished run's int8 model, or its float one if it has no other."""

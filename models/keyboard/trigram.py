@@ -46,6 +46,8 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
 
 
 class Trigram:
+    """A Kneser-Ney language model that predicts a token from the two before it."""
+
     def __init__(self, texts: Iterable[np.ndarray], tokens: int) -> None:
         """Each text is token numbers below `tokens`, as `Vocabulary.encode` gives them."""
         self._tokens = tokens

@@ -11,6 +11,8 @@ from ...foundation import FedlingError
 
 @dataclass(frozen=True)
 class ZooModel:
+    """A ready-made architecture, with its default sizes and the inputs that it can take."""
+
     name: str  # also of the module whose `build` makes it
     summary: str
     input_shape: tuple[int, ...]  # by default

@@ -1,4 +1,4 @@
-"""The baselines' downlink: an update codec, used in the other direction."""
+"""How the baselines send the model down: by an update codec, used in the other direction."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from ..update_codec import RawUpdate, UpdateCodec
 
 @dataclass(frozen=True)
 class CodecPublisher(ModelPublisher):
-    """Codes the whole model each round or, with a codec that carries its error, what devices still lack."""
+    """A publisher that codes the whole model each round or, with error feedback, what devices lack."""
 
     codec: UpdateCodec
 
@@ -31,16 +31,16 @@ class CodecPublisher(ModelPublisher):
         return {}, self._towards(weights, None, basis, 0)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
+        self, memory: Memory, previous: Model, stepped: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
         start = previous if self.codec.carries_error else None
-        return {}, self._towards(progress.weights, start, basis, progress.pace.round)
+        return {}, self._towards(stepped.weights, start, basis, stepped.info.round)
 
     def _towards(self, weights: np.ndarray, start: Model | None, basis: ModelBasis, seed: int) -> Model:
         layout = basis.layout
         missing = (weights - start.weights if start else weights)[: layout.size]
         coded = self.codec.encode(RawUpdate(missing), layout, np.random.default_rng(seed))
-        trail = UpdateLog(
+        log = UpdateLog(
             self.codec, (*(start.trail.updates if start and start.trail else ()), coded), start is not None
         )
-        return Model(with_updates(start, self.codec, [coded], weights[layout.size :], layout), trail=trail)
+        return Model(with_updates(start, self.codec, [coded], weights[layout.size :], layout), trail=log)

@@ -20,10 +20,12 @@ _ONE = np.uint64(1)
 
 @register
 class EliasGamma(TaggedCodec, frozen=True, tag=8):
+    """A codec that rounds to multiples of `step` at random, and writes them in Elias gamma codes."""
+
     step: Annotated[float, Meta(ge=1e-20, le=1e20)]
 
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
-        integers = rounding.stochastic(trained.update / np.float32(self.step), rng)
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        integers = rounding.stochastic(raw.update / np.float32(self.step), rng)
         distances = np.diff(integers.positions, prepend=-1)
         numbers = np.append(distances, np.abs(integers.values)).astype(np.uint64)
         widths = (np.frexp(numbers)[1] - 1).astype(np.uint64)

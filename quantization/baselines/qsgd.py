@@ -12,13 +12,15 @@ from ..update_codec import RawUpdate, TaggedCodec, floats, register
 
 @register
 class Qsgd(TaggedCodec, frozen=True, tag=5):
+    """A codec that rounds each entry at random to one of `levels` fractions of its tensor's L2 norm."""
+
     levels: Annotated[int, Meta(ge=1, le=2**20)]  # between zero and the bucket's length
 
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
-        lengths = layout.rms(trained.update) * np.sqrt(layout.sizes)
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        lengths = layout.rms(raw.update) * np.sqrt(layout.sizes)
         steps = np.maximum(lengths / self.levels, 1e-30).astype("<f4")
         return steps.tobytes() + entropy_coding.encode(
-            rounding.stochastic(trained.update / layout.spread(steps), rng)
+            rounding.stochastic(raw.update / layout.spread(steps), rng)
         )
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:

@@ -1,4 +1,4 @@
-"""The largest entries, with the rest carried forward. Their places go through Fedling's entropy coder."""
+"""Top-k sparsification with error feedback. The entries' places go through Fedling's entropy coder."""
 
 from typing import Annotated, ClassVar
 
@@ -31,10 +31,10 @@ class _Largest(TaggedCodec, frozen=True):
 
 @register
 class TopK(_Largest, frozen=True, tag=6):
-    """Stich et al. 2018, with each magnitude in 8 bits on a logarithmic scale instead of 32."""
+    """The codec of Stich et al. 2018: the largest entries, each in 8 logarithmic bits instead of 32."""
 
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
-        signs, magnitudes = self._largest(trained.update)
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        signs, magnitudes = self._largest(raw.update)
         largest = magnitudes.max(initial=1e-30)
         below = np.minimum(np.rint(16 * np.log2(largest / magnitudes)), 255).astype(np.uint8)
         return msgspec.msgpack.encode((signs, largest.astype("<f4").tobytes() + below.tobytes()))
@@ -50,10 +50,10 @@ class TopK(_Largest, frozen=True, tag=6):
 
 @register
 class SparseTernary(_Largest, frozen=True, tag=7):
-    """Sattler et al. 2019: every kept entry gets the mean magnitude."""
+    """The codec of Sattler et al. 2019: the largest entries' signs, and their mean magnitude."""
 
-    def encode(self, trained: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
-        signs, magnitudes = self._largest(trained.update)
+    def encode(self, raw: RawUpdate, layout: Layout, rng: np.random.Generator) -> bytes:
+        signs, magnitudes = self._largest(raw.update)
         return np.array(magnitudes.sum() / max(len(magnitudes), 1), "<f4").tobytes() + signs
 
     def decode(self, coded: bytes, layout: Layout) -> Delta:

@@ -17,6 +17,8 @@ TOLD_RULES = ("trimmed_mean", "krum", "multi_krum", "foolsgold_krum")
 
 
 class AggregationSettings(Table, frozen=True, kw_only=True):
+    """The [aggregation] table: the rule, the share of attackers that it allows for, and any dropping."""
+
     rule: str = "clipped_mean"
     tolerate: Annotated[float, Meta(gt=0, lt=0.5)] | None = None
     drop: bool | None = None

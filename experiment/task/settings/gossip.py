@@ -10,6 +10,8 @@ MAX_PEERS = 3000  # one message lists the heads of all their chains
 
 
 class GossipSettings(Table, frozen=True, kw_only=True):
+    """The [gossip] table: the peers' graph, the closing rounds, and the faults to simulate."""
+
     run_name: Annotated[str, Meta(max_length=200)] = ""
     neighbours: Annotated[int, Meta(ge=2, le=32, multiple_of=2)] = 4
     rewire_every: Whole = 10

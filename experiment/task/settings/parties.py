@@ -20,6 +20,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class PartyTable(Table, frozen=True, kw_only=True):
+    """One entry of [parties.tables]: a party's data file, its columns and its encoder."""
+
     file: _Name
     id: _Name | None = None
     features: tuple[_Name, ...] = ()
@@ -28,6 +30,8 @@ class PartyTable(Table, frozen=True, kw_only=True):
 
 
 class PartiesSettings(Table, frozen=True, kw_only=True):
+    """The [parties] table: who takes part, who hosts, and how their rows are matched."""
+
     tables: dict[str, _Name | PartyTable] = msgspec.field(default_factory=dict)
     host: str | None = None
     id: _Name = "id"

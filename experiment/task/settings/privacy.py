@@ -12,6 +12,8 @@ DEFAULT_DELTA = 1e-6
 
 
 class PrivacySettings(Table, frozen=True, kw_only=True):
+    """The [privacy] table: secure aggregation (SecAgg), encrypted sums and differential privacy."""
+
     secure_aggregation: bool = False
     key_holder: str | None = None
     epsilon: Annotated[float, Meta(ge=0.01, le=100)] | None = None

@@ -12,6 +12,8 @@ WITHOUT_STRENGTH = ("straggler", "garbage")
 
 
 class SimulationSettings(Table, frozen=True, kw_only=True):
+    """The [simulation] table: virtual devices' hardware, links, faults and attacks."""
+
     hardware: str | tuple[str, ...] = ()
     links: str | tuple[str, ...] = ()
     lost_messages: Annotated[float, Meta(ge=0, le=0.5)] = 0.0

@@ -12,7 +12,7 @@ Shape = tuple[Whole, ...]
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """The base of the task file's tables, which are immutable and refuse unknown keys."""
 
 
 def given_keys(table: msgspec.Struct) -> list[str]:

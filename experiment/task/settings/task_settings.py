@@ -20,6 +20,8 @@ from .table import Bytes, Rate, Shape, Table, Whole, given_keys
 
 
 class ModelSettings(Table, frozen=True, kw_only=True):
+    """The [model] table: where the Keras model comes from, and its sizes."""
+
     source: str
     size: Annotated[float, Meta(gt=0, le=64)] = 1.0
     input_shape: Shape | None = None
@@ -35,6 +37,8 @@ class ModelSettings(Table, frozen=True, kw_only=True):
 
 
 class TrainingSettings(Table, frozen=True, kw_only=True):
+    """The [training] table: the algorithm (FedAvg by default), its rounds, cohorts and optimizers."""
+
     algorithm: str = "fedavg"
     rounds: Whole = 50
     devices_per_round: Annotated[int, Meta(ge=1, le=1_000_000)] = 10
@@ -84,6 +88,8 @@ class TrainingSettings(Table, frozen=True, kw_only=True):
 
 
 class CompressionSettings(Table, frozen=True, kw_only=True):
+    """The [compression] table: how coarsely updates and models are coded, and any byte budget."""
+
     preset: str = "auto"
     coarseness: Annotated[float, Meta(ge=0.01, le=16)] = 1.0
     importance: str | None = None
@@ -103,6 +109,8 @@ class CompressionSettings(Table, frozen=True, kw_only=True):
 
 
 class TopologySettings(Table, frozen=True, kw_only=True):
+    """The [topology] table: whether a coordinator, gossip peers or parties do the training."""
+
     kind: str = "central"
 
 
