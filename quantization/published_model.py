@@ -70,7 +70,9 @@ class _Updates(_Patch, frozen=True, tag=2):
     state: bytes
 
 
-_PATCH = decoder_of(_Floats | _GridChange | _Updates)
+_PATCH: "msgspec.msgpack.Decoder[_Floats | _GridChange | _Updates]" = decoder_of(
+    _Floats | _GridChange | _Updates
+)
 
 
 def make_patch(base: Model | None, target: Model, basis: ModelBasis) -> bytes:
