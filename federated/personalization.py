@@ -14,6 +14,8 @@ from .work import Client, LocalResult
 
 
 class Personalization(msgspec.Struct, frozen=True, array_like=True):
+    """How a device adapts the shared model: with layers of its own, with fine-tuning, or both."""
+
     tensors: tuple[int, ...]  # that stay on the device
     epochs: Annotated[int, Meta(ge=0, le=10_000)]  # of fine-tuning
     learning_rate: float
@@ -31,10 +33,7 @@ class Personalization(msgspec.Struct, frozen=True, array_like=True):
     def tuned(self, client: Client) -> np.ndarray:
         if not self.epochs:
             return client.weights
-        batches = client.batches(self.epochs)
-        weights = client.trainer.fit(
-            client.weights, client.train, batches, self.learning_rate, rng=client.rng
-        ).weights
+        weights = client.fit(client.batches(self.epochs), self.learning_rate).weights
         return weights if np.isfinite(weights).all() else client.weights
 
     def _is_local(self, bundle: Bundle) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a device can be asked to do. Only the name and the settings cross the wire, never code."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,7 +12,7 @@ from msgspec import Meta
 from ..models.bundle import Bundle
 from ..models.data import are_moments, feature_moments, moments_size
 from ..models.examples import Examples
-from ..models.trainer import Trainer
+from ..models.trainer import Fit, Trainer
 from ..quantization import Layout, l2_norm
 from . import spread
 
@@ -24,7 +24,7 @@ def layout_of(bundle: Bundle) -> Layout:
 
 @dataclass(frozen=True)
 class Client:
-    """What work may use on a device."""
+    """A device as its work sees it: the model, the device's rows and a source of randomness."""
 
     trainer: Trainer
     weights: np.ndarray
@@ -47,9 +47,17 @@ class Client:
                 yield (batch := order[start : start + size])
                 rows += len(batch)
 
+    def fit(self, batches: Iterable[np.ndarray], learning_rate: float, proximal: float = 0.0) -> Fit:
+        """SGD on these batches of its training rows, starting from its `weights`."""
+        return self.trainer.fit(
+            self.weights, self.train, batches, learning_rate, proximal=proximal, rng=self.rng
+        )
+
 
 @dataclass(frozen=True)
 class LocalResult:
+    """What work gives on one device, before any of it is coded."""
+
     examples: int
     sums: np.ndarray  # statistics that add up over devices
     update: np.ndarray | None = None  # the change to all weights
@@ -57,6 +65,8 @@ class LocalResult:
 
 
 class ClientWork(msgspec.Struct, frozen=True, array_like=True):
+    """The base of all work that a device can be ordered to do, with that work's settings."""
+
     @property
     def makes_update(self) -> bool:
         """If so, its first two sums are the loss and the rows that it is over."""
@@ -75,15 +85,13 @@ class ClientWork(msgspec.Struct, frozen=True, array_like=True):
     def scheduled(self, factor: float) -> "ClientWork":
         """With its learning rate, if it has one, times `factor`."""
         rate = getattr(self, "learning_rate", None)
-        return (
-            self
-            if rate is None or factor == 1
-            else msgspec.structs.replace(self, learning_rate=rate * factor)
-        )
+        if rate is None or factor == 1:
+            return self
+        return msgspec.structs.replace(self, learning_rate=rate * factor)
 
 
 class LocalSgd(ClientWork, frozen=True, tag="sgd"):
-    """Minibatch SGD from the broadcast model. With `proximal`, a third sum measures dissimilarity."""
+    """FedAvg's local work: minibatch SGD. With FedProx's `proximal`, a third sum measures dissimilarity."""
 
     learning_rate: float
     epochs: Annotated[int, Meta(ge=1)] = 1
@@ -100,14 +108,7 @@ class LocalSgd(ClientWork, frozen=True, tag="sgd"):
 
     def run(self, client: Client) -> LocalResult:
         batches = itertools.islice(client.batches(self.epochs, self.time_s), self.max_steps)
-        fit = client.trainer.fit(
-            client.weights,
-            client.train,
-            batches,
-            self.learning_rate,
-            proximal=self.proximal or 0.0,
-            rng=client.rng,
-        )
+        fit = client.fit(batches, self.learning_rate, self.proximal or 0.0)
 
         def gradient() -> np.ndarray:
             rows = client.rng.permutation(len(client.train))[: client.trainer.bundle.batch_size]
@@ -135,16 +136,14 @@ class FullGradient(ClientWork, frozen=True, tag="gradient"):
         update, loss_sum, rows = np.zeros_like(client.weights), 0.0, len(client.train)
         for batch in client.batches():
             # A step from the same weights each time, which also moves running statistics and constrains.
-            fit = client.trainer.fit(
-                client.weights, client.train, [batch], self.learning_rate, rng=client.rng
-            )
+            fit = client.fit([batch], self.learning_rate)
             update += (fit.weights - client.weights) * np.float32(len(batch) / rows)
             loss_sum += fit.loss_sum
         return LocalResult(rows, np.array([loss_sum, rows]), update)
 
 
 class Evaluate(ClientWork, frozen=True, tag="evaluate"):
-    """The state of the model's Keras metrics on held-out rows."""
+    """Work that gives the state of the model's Keras metrics on held-out rows."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return bundle.sums_size
@@ -154,7 +153,7 @@ class Evaluate(ClientWork, frozen=True, tag="evaluate"):
 
 
 class Score(ClientWork, frozen=True, tag="score"):
-    """A 1 in the bin of this device's own score. Summed, they are the fleet's histogram."""
+    """Work that gives a 1 in the bin of this device's own score. Summed, they are the fleet's histogram."""
 
     metric: str
 
@@ -171,7 +170,7 @@ class Score(ClientWork, frozen=True, tag="score"):
 
 
 class FeatureMoments(ClientWork, frozen=True, tag="moments"):
-    """The sums from which each feature's mean and deviation follow."""
+    """Work that gives the sums from which each feature's mean and deviation follow."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return moments_size(bundle.signature)
@@ -184,7 +183,7 @@ class FeatureMoments(ClientWork, frozen=True, tag="moments"):
 
 
 class StoreModel(ClientWork, frozen=True, tag="keep"):
-    """Nothing but to hold the model for the device's application. It needs no data."""
+    """An order only to keep the model for the device's application. It needs no data."""
 
     def sums_size(self, bundle: Bundle) -> int:
         return 0

@@ -7,9 +7,8 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from ..foundation import Refusal, digest, unpack
+from ..foundation import Refusal, decoder_of, digest, unpack
 from . import entropy_coding, steps
-from .codecs import AnyUpdateCodec
 from .dropout import SubModel
 from .grid import ModelBasis, QuantizedWeights
 from .layout import Delta, Layout
@@ -19,15 +18,17 @@ from .update_codec import UpdateCodec, floats
 class UpdateLog(msgspec.Struct, frozen=True):
     """Coded updates that add up to the weights: from zero, or if `cumulative` from the origin."""
 
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
     updates: tuple[bytes, ...]
     cumulative: bool
 
 
 class Model(msgspec.Struct, frozen=True, dict=True, weakref=True):
+    """One version of the weights as devices hold it, with the integers or updates that it is made of."""
+
     weights: np.ndarray  # float32: the trainable tensors, then the state
     grid: QuantizedWeights | None = None
-    trail: UpdateLog | None = None
+    trail: UpdateLog | None = None  # only under a `CodecPublisher`; stored files have this name for it
 
     @classmethod
     def on_grid(cls, grid: QuantizedWeights, state: np.ndarray, basis: ModelBasis) -> "Model":
@@ -63,24 +64,26 @@ class _GridChange(_Patch, frozen=True, tag=1):
 
 
 class _Updates(_Patch, frozen=True, tag=2):
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
     updates: tuple[bytes, ...]
     cumulative: bool
     state: bytes
 
 
-_PATCH = msgspec.msgpack.Decoder(_Floats | _GridChange | _Updates)
+_PATCH: "msgspec.msgpack.Decoder[_Floats | _GridChange | _Updates]" = decoder_of(
+    _Floats | _GridChange | _Updates
+)
 
 
 def make_patch(base: Model | None, target: Model, basis: ModelBasis) -> bytes:
-    """With no base, the patch is a snapshot. The base's weights are not needed, only its grid or trail."""
+    """With no base, the patch is a snapshot. The base's weights are not needed, only its grid or log."""
     state = target.weights[basis.layout.size :].tobytes()
     if target.grid is not None:
         return _grid_patch(*_difference(base, target.grid, basis), state, target.grid.sub_model)
-    if trail := target.trail:
-        updates = trail.updates[len(base.trail.updates) if base and base.trail and trail.cumulative else 0 :]
+    if log := target.trail:
+        updates = log.updates[len(base.trail.updates) if base and base.trail and log.cumulative else 0 :]
         if sum(map(len, updates)) < target.weights.nbytes:
-            return msgspec.msgpack.encode(_Updates(trail.codec, updates, trail.cumulative, state))
+            return msgspec.msgpack.encode(_Updates(log.codec, updates, log.cumulative, state))
     return msgspec.msgpack.encode(_Floats(target.weights.tobytes()))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...quantization import PRESETS, AnyUpdateCodec, Compression, ModelPublisher
+from ...quantization import PRESETS, Compression, ModelPublisher, UpdateCodec
 from ...quantization.baselines import EightBit, EliasGamma, Float16, Qsgd, SparseTernary, TopK
 from ...quantization.baselines.codec_publisher import CodecPublisher
 
@@ -12,6 +12,8 @@ OURS, REFERENCE = "Fedling", "float32"
 
 @dataclass(frozen=True)
 class Method:
+    """A way to compress a run in the bandwidth benchmark, and the range of its one tuned setting."""
+
     # Without one, the task's own [compression] holds. With one, it gets the setting.
     build: Callable[[float], Compression] | None
     setting_name: str = ""
@@ -20,12 +22,12 @@ class Method:
     limits: tuple[float, float] = (0, 0)
 
 
-def _up(codec: AnyUpdateCodec) -> Compression:
-    return Compression(lambda _layout, _pace: codec, ModelPublisher())
+def _up(codec: UpdateCodec) -> Compression:
+    return Compression(lambda _layout, _info: codec, ModelPublisher())
 
 
-def _both(codec: AnyUpdateCodec) -> Compression:
-    return Compression(lambda _layout, _pace: codec, CodecPublisher(codec))
+def _both(codec: UpdateCodec) -> Compression:
+    return Compression(lambda _layout, _info: codec, CodecPublisher(codec))
 
 
 METHODS = {

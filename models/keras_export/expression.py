@@ -20,11 +20,11 @@ _serials = itertools.count()
 
 
 class Unsupported(Exception):
-    """What the model does that cannot be lowered, as the end of a sentence about the layer."""
+    """The error for what cannot be lowered to TFLite. Its text ends a sentence about the layer."""
 
 
 class Expr:
-    """A value. `finite`, `low` and `whole` are what is certain about it while the inputs are finite."""
+    """A node of a computation. `finite`, `low` and `whole` are certain while the inputs are finite."""
 
     __array_ufunc__ = None  # so that `array * node` comes to __rmul__
 
@@ -51,9 +51,6 @@ class Expr:
     def __add__(self, other: Any) -> "Expr":
         return binary("add", self, other)
 
-    def __radd__(self, other: Any) -> "Expr":
-        return binary("add", self, other)
-
     def __sub__(self, other: Any) -> "Expr":
         return binary("sub", self, other)
 
@@ -61,9 +58,6 @@ class Expr:
         return binary("sub", other, self)
 
     def __mul__(self, other: Any) -> "Expr":
-        return binary("mul", self, other)
-
-    def __rmul__(self, other: Any) -> "Expr":
         return binary("mul", self, other)
 
     def __truediv__(self, other: Any) -> "Expr":
@@ -74,6 +68,8 @@ class Expr:
 
     def __neg__(self) -> "Expr":
         return self * -1
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 def placeholder(shape: Iterable[int], *, integer: bool = False, learns: bool = False) -> Expr:

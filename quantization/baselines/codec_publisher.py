@@ -1,23 +1,22 @@
-"""The baselines' downlink: an update codec, used in the other direction."""
+"""How the baselines send the model down: by an update codec, used in the other direction."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..codecs import AnyUpdateCodec
 from ..grid import ModelBasis
 from ..layout import Layout
 from ..model_publisher import Memory, ModelPublisher, ServerStep
 from ..origin import encode_origin
 from ..published_model import Model, UpdateLog, with_updates
-from ..update_codec import RawUpdate
+from ..update_codec import RawUpdate, UpdateCodec
 
 
 @dataclass(frozen=True)
 class CodecPublisher(ModelPublisher):
-    """Codes the whole model each round or, with a codec that carries its error, what devices still lack."""
+    """A publisher that codes the whole model each round or, with error feedback, what devices lack."""
 
-    codec: AnyUpdateCodec
+    codec: UpdateCodec
 
     def origin(
         self, weights: np.ndarray, layout: Layout, fresh: tuple[bool, ...], seed: int
@@ -32,16 +31,16 @@ class CodecPublisher(ModelPublisher):
         return {}, self._towards(weights, None, basis, 0)
 
     def publish(
-        self, memory: Memory, previous: Model, progress: ServerStep, basis: ModelBasis
+        self, memory: Memory, previous: Model, stepped: ServerStep, basis: ModelBasis
     ) -> tuple[Memory, Model]:
         start = previous if self.codec.carries_error else None
-        return {}, self._towards(progress.weights, start, basis, progress.pace.round)
+        return {}, self._towards(stepped.weights, start, basis, stepped.info.round)
 
     def _towards(self, weights: np.ndarray, start: Model | None, basis: ModelBasis, seed: int) -> Model:
         layout = basis.layout
         missing = (weights - start.weights if start else weights)[: layout.size]
         coded = self.codec.encode(RawUpdate(missing), layout, np.random.default_rng(seed))
-        trail = UpdateLog(
+        log = UpdateLog(
             self.codec, (*(start.trail.updates if start and start.trail else ()), coded), start is not None
         )
-        return Model(with_updates(start, self.codec, [coded], weights[layout.size :], layout), trail=trail)
+        return Model(with_updates(start, self.codec, [coded], weights[layout.size :], layout), trail=log)
