@@ -207,8 +207,8 @@ def test_both_ends_name_both_protocol_versions(bundled, real_fleet):
 def test_workers_give_the_same_model_though_one_is_killed_and_one_hangs(bundled, real_fleet, tmp_path, start):
     task, options = bundled(devices=6, rounds=60, extra=EVERYONE)
     fleet = real_fleet(task).start_broker()
-    spy = "import fedling.coordinator.replies as t; take = t.Tally.take\n"
-    spy += "t.Tally.take = lambda *arguments: print('took one', flush=True) or take(*arguments)"
+    spy = "import fedling.coordinator.replies as t; take = t.ReplyAccumulator.take\n"
+    spy += "t.ReplyAccumulator.take = lambda *arguments: print('took one', flush=True) or take(*arguments)"
     workers = [
         start("worker", "--identity", file, setup=spy)
         for file in fleet.fleet.enroll(fleet.fleet.numbered("@worker-", 3))
