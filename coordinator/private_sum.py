@@ -44,12 +44,8 @@ class PrivateSum(Summation):
 
     async def run(self, transport: Transport, attempt: Attempt, cohort: Cohort) -> RoundResult | Pilot | None:
         query, state, devices = attempt.query, attempt.state, len(cohort.names)
-        task, work, bundle, scheme = (
-            query.task,
-            query.aggregation.work,
-            query.assets.bundle,
-            SecAggQuantizer(),
-        )
+        task, work, bundle = query.task, query.aggregation.work, query.assets.bundle
+        scheme = SecAggQuantizer()
         if work.makes_update:
             bits = BITS_A_WEIGHT / task.compression.coarseness if task.compression.preset == "auto" else 32
             seed = digest(f"{task.training.seed} {query.info.round} {_sums_before(attempt) + 1}".encode())
@@ -76,9 +72,8 @@ class PrivateSum(Summation):
     ) -> RoundResult:
         """`decode` is given the total, the number of devices in it, and why others are not."""
         query, aggregation, number = attempt.query, attempt.query.aggregation, _sums_before(attempt) + 1
-        if aggregation.aggregator is not self._aggregator and not isinstance(
-            aggregation.aggregator, WeightedMean
-        ):
+        aggregator = aggregation.aggregator
+        if aggregator is not self._aggregator and not isinstance(aggregator, WeightedMean):
             raise FedlingError("Under [privacy] no aggregator sees single results. Use the process's own.")
         # Sums that repeat the same work would give away a device that is in only one of them.
         first_sum = 1 if aggregation.state else 2  # a pilot comes before it

@@ -119,19 +119,19 @@ async def wait_for_devices(
     transport: Transport, query: Query, least: int = 1, key_holder: str | None = None
 ) -> Sequence[str]:
     """Wait until a quorum is possible, unless `least` is 0. Returns the devices that may be sampled."""
-    settings, simulated = query.task.training, transport.fleet_size
+    settings, simulated, dropped = query.task.training, transport.fleet_size, query.sampler.without
     if simulated and simulated < least:
         raise FedlingError(f"A sum that hides its parts needs {least} devices, and there are {simulated}.")
     all_will_come = not (simulated and query.task.simulation.is_modelled)  # modelled devices sleep
     if not least or (transport.exchanges and not query.sampler.needs_quorum):
         needed = 0
     elif transport.exchanges or query.info.round > 1 or not all_will_come:
-        left = len(query.accepted_rounds) - len(query.dropped) if query.dropped else simulated
+        left = len(query.accepted_rounds) - len(dropped) if dropped else simulated
         cohort = settings.devices_per_round if left is None else min(settings.devices_per_round, left)
         needed = max(query.quorum_of(cohort), least)
     else:  # a new run begins with its whole fleet
         needed = max(simulated or settings.wait_for_devices or settings.devices_per_round, least)
-    names = await transport.available(needed, query.dropped, [key_holder] if key_holder and needed else [])
+    names = await transport.available(needed, dropped, [key_holder] if key_holder and needed else [])
     return list(filter(query.sampler.among, names)) if query.sampler.among else names
 
 

@@ -1,7 +1,7 @@
 """Client sampling: which of the available devices are asked."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ class ClientSampler:
     size: int = MAX_SURVEY
     among: Callable[[str], bool] | None = None  # such as one cluster, of which nobody may be online
     needs_quorum: bool = True  # if not, the query is a poll: it is asked once, and nobody need answer
+    without: Set[str] = frozenset()  # devices that were dropped for lying
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The run as one federated computation: scale the features, then train, record and evaluate each round."""
 
 import contextlib
+import functools
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from ..experiment import OnRound, Prepared, RoundRecord, RunFolder, Task
 from ..experiment.recorder import ModelRecorder
 from ..experiment.run_folder import Checkpoint
 from ..federated import (
+    Aggregate,
     AggregateRequest,
     Aggregator,
     ClientWork,
@@ -22,7 +25,6 @@ from ..federated import (
     StoreModel,
     WeightedMean,
 )
-from ..federated.aggregation import Aggregate
 from ..federated.assets import Assets
 from ..federated.clustering import ByDevice, DataSketch, HardwareClass
 from ..federated.operators import execute
@@ -71,18 +73,11 @@ class Training:
     ) -> None:
         """Without a folder nothing is stored, which suits benchmarks."""
         self.task, self.folder, self._prepared, self._process = prepared.task, folder, prepared, process
-        self.recorder = ModelRecorder(
-            folder, self.task, fingerprint, lambda: prepared.start(process), on_round
-        )
-        self.anomaly_scores = AnomalyScores(
-            self.task.aggregation, folder and folder.path, self.checkpoint.round
-        )
-        self._summation = _summation_for(
-            self.task, process, self.anomaly_scores, folder, self.checkpoint.round
-        )
-        self._losses = [
-            one.metrics.get("loss") for one in (folder.history() if folder else ()) if one.metrics
-        ]
+        start = functools.partial(prepared.start, process)
+        self.recorder = ModelRecorder(folder, self.task, fingerprint, start, on_round)
+        round = self.checkpoint.round
+        self.anomaly_scores = AnomalyScores(self.task.aggregation, folder and folder.path, round)
+        self._summation = _summation_for(self.task, process, self.anomaly_scores, folder, round)
         self.trouble = ""  # why the round in hand was last tried again
 
     @property
@@ -120,13 +115,12 @@ class Training:
                     ) from None
                 log.info("Stopping after round %d: the privacy budget is spent.", self.checkpoint.round)
                 break
-            if (
-                is_free and recorder.is_evaluated(self.checkpoint.round)
-            ) or self.checkpoint.round == settings.rounds:
+            round = self.checkpoint.round
+            if (is_free and recorder.is_evaluated(round)) or round == settings.rounds:
                 await self._evaluate()
             if recorder.report():
                 break
-            if settings.deliver_every and self.checkpoint.round % settings.deliver_every == 0:
+            if settings.deliver_every and round % settings.deliver_every == 0:
                 await self._deliver()
         if recorder.last is None or not recorder.last.metrics:
             await self._evaluate()
@@ -171,7 +165,7 @@ class Training:
                 results.append(result)
             return result.aggregate
 
-        context = self.assets.setting(lambda: self._info(results[-1].participation if results else 1.0))
+        context = self.assets.context(lambda: self._info(results[-1].participation if results else 1.0))
         return await execute(self._process.next(state, context), aggregate)
 
     def _finish_round(
@@ -206,7 +200,7 @@ class Training:
             self.folder.keep_round(record.round)
 
     def _has_stalled(self) -> bool:
-        losses = [math.inf if loss is None else loss for loss in self._losses]
+        losses = [math.inf if loss is None else loss for loss in self.recorder.losses.values()]
         patience = self.task.training.patience
         if stalled := bool(patience and losses and len(losses) - 1 - losses.index(min(losses)) >= patience):
             log.info("Stopping early: the loss has not improved in %d evaluations.", patience)
@@ -262,7 +256,6 @@ class Training:
         self.recorder.record(
             msgspec.structs.replace(record, metrics=metrics, measurements=more, privacy=privacy)
         )
-        self._losses.append(metrics.get("loss"))
 
     async def _noisy_metrics(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The mean over devices, each counting once; for errors, the geometric mean. Then their ranges."""
@@ -319,25 +312,18 @@ class Training:
 
     async def _collect(self, aggregation: AggregateRequest, sampler: ClientSampler) -> RoundResult:
         query = await self._query(aggregation, sampler)
-        result = await collect(
-            self._transport, query, self._summation, lambda why: setattr(self, "trouble", why)
-        )
+        result = await collect(self._transport, query, self._summation, self._note_trouble)
         await self._transport.in_background()
         return result
 
+    def _note_trouble(self, why: str) -> None:
+        self.trouble = why
+
     async def _query(self, aggregation: AggregateRequest, sampler: ClientSampler) -> Query:
         await self._transport.in_background()  # the list of dropped devices is on disk
-        accepted_rounds, dropped = self.checkpoint.accepted_rounds, self.anomaly_scores.dropped()
-        return Query(
-            self.task,
-            self._info(),
-            self.assets,
-            aggregation,
-            sampler,
-            accepted_rounds,
-            self.recorder.head,
-            dropped,
-        )
+        sampler = replace(sampler, without=self.anomaly_scores.dropped())
+        accepted = self.checkpoint.accepted_rounds
+        return Query(self.task, self._info(), self.assets, aggregation, sampler, accepted, self.recorder.head)
 
     def _info(self, participation: float = 1.0) -> RoundInfo:
         """An evaluation counts as of the next round, and so draws the cohort that needs its model anyway."""

@@ -32,7 +32,6 @@ class Query:
     sampler: ClientSampler
     accepted_rounds: Mapping[str, int]  # by device, the last round that holds its update
     head: Head | None  # of the ledger, for devices to keep
-    dropped: Set[str]  # devices that are not to be asked
 
     def quorum_of(self, devices: int) -> int:
         return share_of(self.task.training.quorum, devices)

@@ -72,7 +72,7 @@ class PrivacyPolicy:
 
     def take(self, step: ProtocolStep, payload: bytes, terms_for: Callable[[bytes], bytes]) -> bytes:
         try:
-            if step.name == "lock":  # its letter is the order that the key is for
+            if step.name == "lock":  # its payload is the order that the key is for
                 self._holder = KeyHolder()
                 return write(
                     AdvertisedKey.of(self._certificates, self._holder.public_key, terms_for(payload))

@@ -46,6 +46,7 @@ class _PartysCheckpoint(msgspec.Struct):
     """As much of it as bears on the ledger."""
 
     rounds: list[_PartysRound]
+    head: Head | None = None
 
 
 _PARTYS_CHECKPOINT = StoredFormat("party checkpoint", 1, _PartysCheckpoint)
@@ -153,7 +154,9 @@ class _LedgerCheck:
             self.notes[f"The ledger begins after round {first}."] = None
         checkpoint = self._checkpoint(chain, folder)
         if checkpoint is None or checkpoint.head is None:
-            self.notes["No checkpoint names an entry, so the ledger was not compared with a model."] = None
+            self.notes[
+                "No checkpoint names an entry and a model, so the ledger was not compared with one."
+            ] = None
             return len(chain.lines)
         self.expect(chain, checkpoint.head, "The checkpoint's head")
         if not chain.holds(checkpoint.head):
@@ -192,7 +195,7 @@ class _LedgerCheck:
         return [] if self.problems else self._peers_claims(list(chains.values()))
 
     def _checkpoint(self, chain: CheckedChain, folder: RunFolder) -> Checkpoint | None:
-        """A coordinator's or a peer's. A party's names no entry, so it is compared here, by its rounds."""
+        """A coordinator's or a peer's. A party's holds no published model, so it is compared here."""
         file = folder.path / "checkpoint"
         try:
             if not (file.is_file() and _is_a_partys(file)):
@@ -203,7 +206,9 @@ class _LedgerCheck:
         return None
 
     def _against_party(self, chain: CheckedChain, checkpoint: _PartysCheckpoint) -> None:
-        """A host saves a round before it enters it, so its ledger may be one round behind."""
+        """Where a host's checkpoint names no entry, its ledger may be one round behind."""
+        if checkpoint.head:
+            return self.expect(chain, checkpoint.head, "The checkpoint's head")
         saved = max((one.round for one in checkpoint.rounds), default=0)
         if not chain.fault and (reached := chain.lines[-1].round) < saved - 1:
             self.problems.append(

@@ -75,7 +75,7 @@ class Prepared:
             export.weights, layout_of(export.bundle), export.fresh, training.seed
         )
         assets = Assets((export.bundle.to_bytes(), origin, self.preprocessing.to_bytes()), roomy)
-        return assets, process.initialize(weights, assets.setting(lambda: RoundInfo(1, training.rounds, 1.0)))
+        return assets, process.initialize(weights, assets.context(lambda: RoundInfo(1, training.rounds, 1.0)))
 
     def fingerprint(self) -> dict[str, str]:
         """What must stay the same for a run to resume, by a name that its user knows."""

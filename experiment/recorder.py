@@ -35,6 +35,7 @@ class Recorder(abc.ABC, Generic[C]):
         self, folder: RunFolder | None, task: Task, on_round: OnRound | None, ledger: LedgerWriter | None
     ) -> None:
         self.last: RoundRecord | None = None  # as it stands in the history
+        self.losses: dict[int, float | None] = {}  # by evaluated round
         self._folder, self._task, self._on_round, self._ledger = folder, task, on_round, ledger
 
     @abc.abstractmethod
@@ -56,6 +57,8 @@ class Recorder(abc.ABC, Generic[C]):
     def record(self, record: RoundRecord) -> None:
         """Add a line to the history. One for the same round, as after its evaluation, replaces the last."""
         self.last = redacted(record, self._task.privacy)
+        if record.metrics:
+            self.losses[record.round] = record.metrics.get("loss")
         if self._folder:
             self._folder.record(self.last)
 
@@ -95,13 +98,11 @@ class ModelRecorder(Recorder[Checkpoint]):
                 run=run, fingerprint=fingerprint, assets=self.assets.blobs, states=[state]
             )
         round, head = self.checkpoint.round, self.checkpoint.head
-        super().__init__(
-            folder,
-            task,
-            on_round,
-            LedgerWriter(folder.path, round, head) if folder and not gossip_run else None,
-        )
-        self.last = next((one for one in (folder.history() if folder else ()) if one.round == round), None)
+        ledger = LedgerWriter(folder.path, round, head) if folder and not gossip_run else None
+        super().__init__(folder, task, on_round, ledger)
+        history = folder.history() if folder else []
+        self.last = next((one for one in history if one.round == round), None)
+        self.losses = {one.round: one.metrics.get("loss") for one in history if one.metrics}
 
     def commit(self, **changes: Any) -> None:
         self.store(msgspec.structs.replace(self.checkpoint, **changes))

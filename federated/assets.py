@@ -84,7 +84,7 @@ class Assets:
         """The model's Keras metrics on unscaled examples."""
         return self.trainer.metrics(self.trainer.evaluate(weights, self.preprocessing.scaled(examples)))
 
-    def setting(self, pace: Callable[[], RoundInfo]) -> RoundContext:
+    def context(self, pace: Callable[[], RoundInfo]) -> RoundContext:
         return RoundContext(self.basis, self._nonnegative, pace)
 
     @cached_property

@@ -8,23 +8,3 @@ from .json_file import read_json, write_json
 from .packing import StoredFormat, decoder_of, digest, pack, unpack, unpack_arrays
 from .paths import PathLike
 from .units import byte_size, duration
-
-__all__ = [
-    "FedlingError",
-    "PathLike",
-    "Refusal",
-    "StoredFormat",
-    "byte_size",
-    "decoder_of",
-    "did_you_mean",
-    "digest",
-    "duration",
-    "end_with_parent",
-    "locked",
-    "pack",
-    "read_json",
-    "unpack",
-    "unpack_arrays",
-    "write_atomically",
-    "write_json",
-]

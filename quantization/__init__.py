@@ -11,29 +11,3 @@ from .patch_history import Patch, PatchHistory
 from .presets import PRESETS, Compression, auto
 from .published_model import Model, apply_patch
 from .update_codec import Float32Codec, RawUpdate, UpdateCodec, floats
-
-__all__ = [
-    "IMPORTANCE",
-    "PRESETS",
-    "Compression",
-    "Delta",
-    "Float32Codec",
-    "Layout",
-    "Model",
-    "ModelBasis",
-    "ModelPublisher",
-    "Patch",
-    "PatchHistory",
-    "RawUpdate",
-    "RoundInfo",
-    "ServerStep",
-    "SubModel",
-    "UpdateCodec",
-    "apply_patch",
-    "auto",
-    "cut",
-    "decode_origin",
-    "floats",
-    "l2_norm",
-    "steps",
-]

@@ -3,5 +3,3 @@
 from .folder import Fleet
 from .mosquitto import run_broker
 from .status import DeviceStatus, fleet_status
-
-__all__ = ["DeviceStatus", "Fleet", "fleet_status", "run_broker"]

@@ -54,8 +54,8 @@ class GossipPlan:
         self.models = weakref.WeakValueDictionary[bytes, Model]()  # decoded ones, by digest
         self.checked = functools.lru_cache(32 * peers_here)(self._checked)
 
-    def setting(self, round: int) -> RoundContext:
-        return self.assets.setting(lambda: RoundInfo(round, self.rounds, 1.0))
+    def context(self, round: int) -> RoundContext:
+        return self.assets.context(lambda: RoundInfo(round, self.rounds, 1.0))
 
     def scaling(self, state: LearningState) -> Scaling | None:
         if "moments" in state.own:
@@ -166,7 +166,7 @@ class Learner:
 
     def _published(self, learned: LocalRound, aggregate: Aggregate, round: int) -> LocalRound:
         try:
-            state, _ = self._plan.process.finalize(learned.state, aggregate, self._plan.setting(round))
+            state, _ = self._plan.process.finalize(learned.state, aggregate, self._plan.context(round))
         except FedlingError:
             return LocalRound(learned.state, declined=DIVERGED)
         return replace(learned, state=state)

@@ -8,21 +8,3 @@ from .scaling import Scaling, are_moments, feature_moments, moments_size, scalin
 from .settings import DataSettings, Schema
 from .source import DataSource
 from .survey import peek, resolve_schema
-
-__all__ = [
-    "DataError",
-    "DataSettings",
-    "DataSource",
-    "Scaling",
-    "Schema",
-    "Source",
-    "are_moments",
-    "device_sources",
-    "feature_moments",
-    "moments_size",
-    "peek",
-    "read_examples",
-    "resolve_schema",
-    "scaling_from",
-    "split_holdout",
-]

@@ -18,17 +18,6 @@ from .cache import cache_path, recall, remember
 from .source import PLAIN_ENCODER, ModelSource, Part
 from .startup import quiet_tensorflow
 
-__all__ = [
-    "PLAIN_ENCODER",
-    "ModelSource",
-    "export_model",
-    "export_source",
-    "final_files",
-    "joined_files",
-    "load_model",
-    "tflite_metrics",
-]
-
 
 def load_model(source: ModelSource) -> Any:
     """The compiled keras.Model. Its initial weights follow from the source's seed."""

@@ -4,5 +4,3 @@ from .bigram import bigram_accuracy
 from .suggestions import VOCABULARY_FILE, Keyboard
 from .vocabulary import Vocabulary
 from .words import split_last_word
-
-__all__ = ["VOCABULARY_FILE", "Keyboard", "Vocabulary", "bigram_accuracy", "split_last_word"]

@@ -7,5 +7,3 @@ from .elias_gamma import EliasGamma
 from .low_precision import EightBit, Float16
 from .qsgd import Qsgd
 from .top_k import SparseTernary, TopK
-
-__all__ = ["EightBit", "EliasGamma", "Float16", "Qsgd", "SparseTernary", "TopK"]

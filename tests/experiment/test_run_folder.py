@@ -85,3 +85,11 @@ def test_a_rollback_leaves_no_file_of_the_undone_model_in_place(finished, tmp_pa
     RunFolder(copy).roll_back(12)
     again = finish(task, copy)
     assert (again.model_hash, again.metrics) == (summary.model_hash, summary.metrics)
+
+
+def test_a_history_of_a_later_format_is_not_misread(finished, tmp_path):
+    lines = (finished[1] / "history.jsonl").read_text()
+    assert all(json.loads(line)["format"] == 1 for line in lines.splitlines())
+    (tmp_path / "history.jsonl").write_text(lines.replace('"format":1', '"format":2'))
+    with pytest.raises(FedlingError, match="format version 2"):
+        RunFolder(tmp_path).history()

@@ -16,6 +16,7 @@ from fedling.models import TfliteModel
 from fedling.parties import Party, alignment, host
 from fedling.parties.checkpoint import read_checkpoint
 from fedling.parties.requests import REQUESTS, BatchStep
+from fedling.parties.results import PartyRecorder
 from fedling.parties.vertical import noisy_labels
 from support.parties import X, Y, parties_of, train, weights, write_table, write_transfer, write_vertical
 
@@ -254,3 +255,22 @@ def test_the_host_keeps_a_ledger_whose_head_the_others_hold(tmp_path):
     report = verify_ledger(host, others)
     assert report.valid and (others[0] / "ledger-head").read_text().split()[-1] == report.head
     assert [(one.name, one.signed) for one in report.credits] == [("phone", 4), ("shop", 4)]
+
+
+def test_a_host_that_dies_between_its_ledger_and_its_checkpoint_credits_the_round_once(tmp_path, monkeypatch):
+    task, run, store = write_vertical(tmp_path / "task"), tmp_path / "run", PartyRecorder.store
+
+    def dying(recorder, checkpoint):
+        if checkpoint.head and checkpoint.round == 3:
+            raise KeyboardInterrupt
+        store(recorder, checkpoint)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PartyRecorder, "store", dying)
+        train(task, run)
+    assert weights(train(task, run)) == weights(train(task, tmp_path / "unbroken"))
+    report = verify_ledger(run)
+    assert report.valid and [(one.name, one.signed) for one in report.credits] == [("phone", 4), ("shop", 4)]
+    ledger = run / "ledger.jsonl"
+    ledger.write_bytes(b"".join(ledger.read_bytes().splitlines(keepends=True)[:-1]))
+    assert "tail was cut" in verify_ledger(run).problems[0]

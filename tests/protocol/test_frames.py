@@ -25,6 +25,12 @@ def test_a_signed_message_comes_back():
     assert (opened(FRAME).message, opened(FRAME).parts) == (Reply(7), (b"payload",))
 
 
+def test_a_reply_that_is_signed_as_other_messages_are_is_refused():
+    body = FRAME[66:]
+    with pytest.raises(Refusal, match="signed by its hash"):
+        opened(bytes([1, 0]) + KEYS.sign(CONTEXT + body) + body)
+
+
 def test_no_bit_of_a_message_can_change():
     for bit in range(8 * len(FRAME)):
         changed = bytearray(FRAME)
