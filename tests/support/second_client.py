@@ -22,12 +22,11 @@ def digest(content):
 
 
 def signed(secret, topic, epoch, message, parts=()):
-    body = encode([message, list(parts)])
-    return (
-        b"\1\0"
-        + Ed25519PrivateKey.from_private_bytes(secret).sign(encode(["fedling", 1, topic, epoch, b""]) + body)
-        + body
-    )
+    body, context = encode([message, list(parts)]), encode(["fedling", 1, topic, epoch, b""])
+    kind, content = b"\1\0", context + body
+    if message[0] == 4:  # a reply
+        kind, content = b"\1\4", encode(["fedling reply", context, message[1], hashlib.sha256(body).digest()])
+    return kind + Ed25519PrivateKey.from_private_bytes(secret).sign(content) + body
 
 
 def verified(frame, key, topic, epoch=b"", session=b""):
