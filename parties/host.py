@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Set
 
 from ..coordinator.client_registry import Revoked
-from ..coordinator.endpoint import ServerEndpoint, VerifiedMessage
+from ..coordinator.endpoint import VerifiedMessage
 from ..coordinator.exchange import OpenExchange
 from ..coordinator.node import QUIET_WAIT_S, NodeState, ServerNode, Wait
 from ..coordinator.replies import receipt_for, unsealed
@@ -39,20 +39,13 @@ class _SealedExchange(OpenExchange):
 
     max_reply_bytes = frames.MAX_MESSAGE_BYTES
 
-    def __init__(
-        self,
-        endpoint: ServerEndpoint,
-        number: int,
-        run: bytes,
-        requests: Mapping[str, bytes],
-        head: Head | None,
-    ) -> None:
-        super().__init__(endpoint, number, list(requests), len(requests), math.inf)
+    def __init__(self, host: "Host", number: int, requests: Mapping[str, bytes], head: Head | None) -> None:
+        super().__init__(host.endpoint, number, list(requests), len(requests), math.inf)
         self.answers: dict[str, Answer | None] = {}
-        self.nudged_s: dict[str, float] = {}
-        self._head = head
+        self.nudged_s: dict[str, float] = {}  # when each party last was
+        self._invite = Invite(number, 0, b"", b"", 0, b"", head=head)
         # Sealed once, since sealing is random and chunks that are already there must stay valid.
-        self._sealed = {name: self._seal(name, request, run) for name, request in requests.items()}
+        self._sealed = {name: self._seal(name, request, host.run) for name, request in requests.items()}
 
     def _seal(self, name: str, request: bytes, run: bytes) -> bytes:
         context = seal_context(self._endpoint.topics.down(name), run, self._number)
@@ -62,9 +55,7 @@ class _SealedExchange(OpenExchange):
             raise FedlingError(f"{name!r} is a device, not a party. Start it with `fedling peer`.") from None
 
     def _send_invitation(self, name: str, now_s: float) -> None:
-        self._endpoint.send(
-            name, Invite(self._number, 0, b"", b"", 0, b"", head=self._head), [self._sealed[name]]
-        )
+        self._endpoint.send(name, self._invite, [self._sealed[name]])
 
     def _nudge(self, name: str, now_s: float, *, repeat: bool = False) -> bool:
         self.nudged_s[name] = now_s
@@ -75,9 +66,8 @@ class _SealedExchange(OpenExchange):
         if isinstance(incoming.message, Decline):
             raise FedlingError(f"{name!r} cannot go on. {printable(incoming.message.reason)}")
         with answer_of(name):
-            self.answers[name] = unpack(
-                ANSWERS, unsealed(incoming, endpoint.identity, endpoint.epoch, self._number)
-            )
+            answer = unsealed(incoming, endpoint.identity, endpoint.epoch, self._number)
+            self.answers[name] = unpack(ANSWERS, answer)
         self.result.receipts[name] = receipt_for(incoming, endpoint.epoch, self._number)
         endpoint.transfers.stop_offering(name)
         self._answered(name)
@@ -96,12 +86,10 @@ class Host(ServerNode[_SealedExchange]):
         kept = read_checkpoint(party.folder.path)
         last = kept.rounds[-1] if kept else PartyRound()
         self._party, self.run = party, kept.run if kept else os.urandom(8)
-        super().__init__(
-            identity, revoked, self.run, RunCost(last.bytes, 0, last.elapsed_s), len(party.others)
-        )
-        self.recorder = PartyRecorder(
-            party, on_round, LedgerWriter(party.folder.path, last.round, kept and kept.head)
-        )
+        cost = RunCost(last.bytes, 0, last.elapsed_s)
+        super().__init__(identity, revoked, self.run, cost, len(party.others))
+        ledger = LedgerWriter(party.folder.path, last.round, kept and kept.head)
+        self.recorder = PartyRecorder(party, on_round, ledger)
         self._receipts: dict[str, Receipt] = {}  # of each party's latest answer
         self._attempt, self._requests_made, self._remind_at_s = b"", 0, math.inf
         self._entered_at = 0  # the request before the last entry. The next one carries the head
@@ -126,9 +114,7 @@ class Host(ServerNode[_SealedExchange]):
         self._remind_at_s = self.now_s + REMIND_S
         while unanswered := {name: request for name, request in packed.items() if name not in answers}:
             await self._until_online(unanswered.keys())
-            self._open(
-                exchange := _SealedExchange(self.endpoint, self._next_number(), self.run, unanswered, head)
-            )
+            self._open(exchange := _SealedExchange(self, self._next_number(), unanswered, head))
             while exchange in self.open_exchanges:
                 await Wait(NodeState.EXCHANGING, lambda: not self.open_exchanges, self._remind_at_s)
                 just_nudged = {name for name, at_s in exchange.nudged_s.items() if at_s == self.now_s}
