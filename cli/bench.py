@@ -221,7 +221,7 @@ def wire(task: Path, rounds: int) -> object:
 @_measuring
 def scale(devices: int, rounds: int) -> object:
     """Load one coordinator, through Mosquitto with mutual TLS. A round has a tenth of the devices."""
-    from ..firmware_sim.benchmarks.scale import crowd, endurance, large_intake
+    from ..firmware_sim.benchmarks.scale import endurance, large_intake, load_test
     from ..firmware_sim.benchmarks.wire import idle
     from ..foundation import byte_size
     from .display import console, table
@@ -235,7 +235,7 @@ def scale(devices: int, rounds: int) -> object:
     rows = table(
         "connected", "updates", "of invited", "a round", "updates a CPU-second, all told", "peak memory"
     )
-    for result in (crowds := crowd(devices, (max(devices // 100, 1), devices // 10))):
+    for result in (crowds := load_test(devices, (max(devices // 100, 1), devices // 10))):
         counts = (
             result.connected,
             sum(r.updates for r in result.rounds),

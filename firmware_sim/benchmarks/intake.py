@@ -29,6 +29,8 @@ _CASES = {
 
 @dataclass(frozen=True)
 class Intake:
+    """How fast a coordinator takes in updates, under one setting of the codec."""
+
     case: str
     update_bytes: float
     updates_per_cpu_s: float
@@ -48,9 +50,9 @@ def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake
     coordinator = Identity(COORDINATOR, Keys.generate(), IN_MEMORY)
     device, epoch = Keys.generate(), bytes(8)
     aggregator, state, measured = Compressed(Clipped(WeightedMean()), auto().uplink), {}, []
-    for case, pace in [("", _CASES["often"]), *_CASES.items()]:  # the first sets the caps
+    for case, round_info in [("", _CASES["often"]), *_CASES.items()]:  # the first sets the caps
         count = updates if case else _DISTINCT
-        order = Order(LocalSgd(0.05), aggregator.upload(state, layout, pace), 0)
+        order = Order(LocalSgd(0.05), aggregator.upload(state, layout, round_info), 0)
         coded = [order.encode_result(result, None, layout, rng)[0] for result in results]
         replies = []
         for number in range(count):
@@ -71,7 +73,7 @@ def intake(exported: Export, data: Examples, updates: int = 1000) -> list[Intake
             )
             if refusal := total.take(incoming):
                 raise RuntimeError(refusal)
-        state = replies.accumulator.report().state
+        state = total.accumulator.report().state
         rate = count / (time.process_time() - began_s)
         measured.append(Intake(case, float(np.mean(list(map(len, coded)))), rate))
     return measured[1:]

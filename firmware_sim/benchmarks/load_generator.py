@@ -43,7 +43,7 @@ class _Copying:
 
 def _main(data: str, folder: str, first: str, step: str) -> None:
     identities = [Identity.load(file) for file in sorted(Path(folder).iterdir())[int(first) :: int(step)]]
-    trainer, answers = LocalWork("crowd", DataSource(Path(data)), model_cache=ModelCache()), {}
+    trainer, answers = LocalWork("load", DataSource(Path(data)), model_cache=ModelCache()), {}
     devices = [Device(_Copying(trainer, answers), identity) for identity in identities]
     MqttDriver([identity.broker for identity in identities], devices, wait=True).run()
 

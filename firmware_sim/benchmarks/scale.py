@@ -31,6 +31,8 @@ DEVICES_A_PROCESS = 2500
 
 @dataclass(frozen=True)
 class RoundLoad:
+    """The time and memory that one round took of the coordinator."""
+
     updates: int
     invited: int
     wall_s: float
@@ -41,6 +43,8 @@ class RoundLoad:
 
 @dataclass(frozen=True)
 class LoadResult:
+    """The rounds of one coordinator under a load of many connected devices."""
+
     connected: int
     parameters: int
     rounds: list[RoundLoad]  # after the first, which also pays for joining
@@ -53,6 +57,8 @@ class LoadResult:
 
 @dataclass(frozen=True)
 class Endurance:
+    """What a long run shows of round time, and of growth in memory, checkpoints and retained messages."""
+
     rounds: int
     round_s: float  # the median
     resident_bytes: tuple[int, int]  # the coordinator's, after a tenth of the rounds and at the end
@@ -68,24 +74,24 @@ def large_intake() -> list[Intake]:
             return intake(Export.load(folder / "model.fedling"), Examples((data["x"],), (data["y"],)))
 
 
-def crowd(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[LoadResult]:
+def load_test(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[LoadResult]:
     """All devices stay connected, and for each cohort a new coordinator runs some rounds."""
     results = []
-    with loopback(devices) as staged:
+    with loopback(devices) as testbed:
         processes = math.ceil(devices / DEVICES_A_PROCESS)
-        write_task(staged.folder, LARGE, 600)
+        write_task(testbed.folder, LARGE, 600)
         for index in range(processes):
-            arguments = ("data.npz", staged.identity(1).parent, index, processes)
-            staged.group.start(f"crowd-{index}", [*PYTHON, f"{__package__}.crowd", *arguments])
+            arguments = ("data.npz", testbed.identity(1).parent, index, processes)
+            testbed.group.start(f"load-{index}", [*PYTHON, f"{__package__}.load_generator", *arguments])
 
         def online() -> int:
-            return sum(device.state == "online" for device in fleet_status(staged.fleet.path))
+            return sum(device.state == "online" for device in fleet_status(testbed.fleet.path))
 
-        staged.group.wait_for(lambda: online() == devices, f"{devices} connections")
+        testbed.group.wait_for(lambda: online() == devices, f"{devices} connections")
         for cohort in dict.fromkeys(cohorts):  # a repeat would resume the first run
             log.info("%d devices are connected. Running rounds of %d.", devices, cohort)
             parameters = write_task(
-                staged.folder,
+                testbed.folder,
                 LARGE,
                 600,
                 rounds=rounds + 2,
@@ -93,46 +99,46 @@ def crowd(devices: int, cohorts: tuple[int, ...], rounds: int = 3) -> list[LoadR
                 wait_for_devices=devices,
                 evaluate_every=1000,
             )
-            measured = list(_rounds(staged, f"run-{cohort}", rounds + 1))[1:]
+            measured = list(_rounds(testbed, f"run-{cohort}", rounds + 1))[1:]
             results.append(LoadResult(online(), parameters, measured))
     return results
 
 
 def endurance(rounds: int, devices: int = 10) -> Endurance:
     """Trivial training on real `fedling device` processes, so that a round's time is its overhead."""
-    with loopback(devices) as staged:
-        write_task(staged.folder, TINY, 10, rounds=rounds + 1, devices_per_round=devices)
-        children = [staged.start_device(number + 1) for number in range(devices)]
+    with loopback(devices) as testbed:
+        write_task(testbed.folder, TINY, 10, rounds=rounds + 1, devices_per_round=devices)
+        children = [testbed.start_device(number + 1) for number in range(devices)]
         meters = [TreeMeter(child.process.pid) for child in children]
         measured, on_devices = [], []
-        for number, one in enumerate(_rounds(staged, "run", rounds), 1):
+        for number, one in enumerate(_rounds(testbed, "run", rounds), 1):
             measured.append(one)
             if number in (math.ceil(rounds / 10), rounds):
                 on_devices.append(max(meter.resident_bytes() for meter in meters))
-        staged.group.end(children[0])  # whose identity counts retained messages
+        testbed.group.end(children[0])  # whose identity counts retained messages
         return Endurance(
             len(measured),
             statistics.median(one.wall_s for one in measured),
             (measured[math.ceil(rounds / 10) - 1].resident_bytes, measured[-1].resident_bytes),
             (on_devices[0], on_devices[-1]),
-            len(RunFolder(staged.folder / "run").earlier.kept()),
-            _retained_messages(staged),
+            len(RunFolder(testbed.folder / "run").earlier.kept()),
+            _retained_messages(testbed),
         )
 
 
-def _rounds(staged: LoopbackFleet, out: str, count: int) -> Iterator[RoundLoad]:
+def _rounds(testbed: LoopbackFleet, out: str, count: int) -> Iterator[RoundLoad]:
     with RoundGate() as gate:
-        coordinator = start_coordinator(staged.group, gate, out=out, fleet="fleet", bundle="model.fedling")
+        coordinator = start_coordinator(testbed.group, gate, out=out, fleet="fleet", bundle="model.fedling")
         meter, spent_s = TreeMeter(coordinator.process.pid), 0.0
         for number in range(count):
             began_s = time.perf_counter()
-            with gate.held(staged.group) as (updates, invited):
+            with gate.held(testbed.group) as (updates, invited):
                 wall_s, cpu_s = time.perf_counter() - began_s, meter.cpu_s() - spent_s
                 meter.sample_memory()
                 yield RoundLoad(updates, invited, wall_s, cpu_s, meter.resident_bytes(), meter.peak_bytes)
                 spent_s += cpu_s
                 if number == count - 1:
-                    staged.group.end(coordinator)
+                    testbed.group.end(coordinator)
 
 
 class _RetainedCounter:
@@ -152,9 +158,9 @@ class _RetainedCounter:
         """It has no jobs."""
 
 
-def _retained_messages(staged: LoopbackFleet) -> int:
+def _retained_messages(testbed: LoopbackFleet) -> int:
     """On the topics of the coordinator, the operator and one device."""
-    identities = [*map(staged.fleet.identity, (COORDINATOR, OPERATOR)), Identity.load(staged.identity(1))]
+    identities = [*map(testbed.fleet.identity, (COORDINATOR, OPERATOR)), Identity.load(testbed.identity(1))]
     counters = [_RetainedCounter(identity.broker.prefix) for identity in identities]
     MqttDriver([identity.broker for identity in identities], counters).run()
     return len({topic for counter in counters for topic in counter.topics})

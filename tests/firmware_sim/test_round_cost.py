@@ -7,7 +7,7 @@ import pytest
 from fedling.firmware_sim.benchmarks.metering import TreeMeter
 from fedling.firmware_sim.benchmarks.processes import ProcessGroup
 from fedling.firmware_sim.benchmarks.round_cost import round_costs, start_up
-from fedling.firmware_sim.benchmarks.scale import crowd
+from fedling.firmware_sim.benchmarks.scale import load_test
 from fedling.foundation import FedlingError
 from support.processes import wait_for
 
@@ -40,9 +40,9 @@ def test_start_up_is_measured():
     assert times.help_s > 0 and times.connected_s > 0
 
 
-def test_the_smallest_crowd_is_measured_once_for_cohorts_that_are_equal(program):
+def test_the_smallest_load_is_measured_once_for_cohorts_that_are_equal(program):
     program("mosquitto")
-    (measured,) = crowd(10, (1, 1), rounds=1)
+    (measured,) = load_test(10, (1, 1), rounds=1)
     assert (measured.connected, [one.updates for one in measured.rounds]) == (10, [1])
 
 
