@@ -28,6 +28,8 @@ _HEAD_LINE = re.compile(rf"(?:((?:[0-9a-f]{{2}})+) )?([0-9]{{1,20}}):([0-9a-fA-F
 
 @dataclass(frozen=True)
 class ChainFile:
+    """An append-only file of one chain's entries."""
+
     path: Path
 
     def append(self, entries: Iterable[Entry], *, durable: bool = True) -> None:
@@ -91,18 +93,18 @@ def _parsed(line: bytes) -> Entry:
 
 
 def read_heads(file: Path) -> dict[bytes, list[Head]]:
-    """By run, each in the order of coming, so that the latest is last. Version 1 had one head and no run."""
+    """By run, each in the order of coming, so that the latest is last. A line may name no run."""
     with file.open(encoding="utf-8-sig", errors="replace") as opened:
         text = opened.read(8192)
     heads: dict[bytes, list[Head]] = {}
-    for line in re.sub(r"\Afedling head [12]\s", "", text).strip().splitlines():
+    for line in re.sub(r"\Afedling head 2\s", "", text).strip().splitlines():
         if not (found := _HEAD_LINE.fullmatch(line.strip())):
             return {}
         heads.setdefault(bytes.fromhex(found[1] or ""), []).append((int(found[2]), bytes.fromhex(found[3])))
     return heads
 
 
-def keep_head(state: Path, head: Head, run: bytes = b"") -> None:
+def keep_head(state: Path, head: Head, run: bytes) -> None:
     """Beside some older ones, or a coordinator could wipe the evidence of a rewrite by sending a new head."""
     if len(head[1]) != HEAD_BYTES:
         return

@@ -256,8 +256,8 @@ def test_a_device_keeps_the_head_that_a_rewrite_displaced(tmp_path, told):
     assert "rewritten" in (report.problems or report.notes)[0]
 
 
-def test_a_head_of_the_first_format_is_still_read(run):
-    (run / "ledger-head").write_text(f"fedling head 1 {verify_ledger(run).head}\n")
+def test_a_head_that_names_no_run_is_read(run):
+    (run / "ledger-head").write_text(f"fedling head 2\n{verify_ledger(run).head}\n")
     assert verify_ledger(run, [run]).valid
 
 
