@@ -18,15 +18,18 @@ SHARD_BYTES = 256 * 1024  # examples are added to one file until it is this larg
 
 
 class LocalModel:
-    """It follows the agent's state folder from any process of the same user. Use it from one thread."""
+    """The latest model in a device's state folder, for an application to predict with.
+
+    It follows the agent's state folder from any process of the same user. Use it from one thread.
+    """
 
     def __init__(self, state: PathLike, data: PathLike | None = None) -> None:
         """`data` is the agent's data folder, and is needed only to add examples."""
         self._folder, self._data = StateFolder(Path(state)), None if data is None else Path(data)
-        self._held: StoredModel | None = None
+        self._stored: StoredModel | None = None
         self._stamp: tuple[int, ...] = ()
         self._keyboard: Keyboard | None = None
-        self._typed_with: StoredModel | None = None
+        self._keyboard_of: StoredModel | None = None
 
     @property
     def ready(self) -> bool:
@@ -45,8 +48,8 @@ class LocalModel:
 
     def predict(self, *inputs: ArrayLike) -> tuple[np.ndarray, ...]:
         """For rows of raw features, an array for each of the model's outputs."""
-        held = self._required()
-        specs, scaling = held.assets.bundle.signature.inputs, held.assets.preprocessing.scaling
+        stored = self._required()
+        specs, scaling = stored.assets.bundle.signature.inputs, stored.assets.preprocessing.scaling
         x = tuple(np.asarray(rows, spec.dtype) for rows, spec in zip(inputs, specs, strict=False))
         if len(inputs) != len(specs) or any(
             rows.shape[1:] != spec.shape or not rows.ndim for rows, spec in zip(x, specs, strict=True)
@@ -55,20 +58,20 @@ class LocalModel:
                 f"The model takes rows of shapes {[spec.shape for spec in specs]}, "
                 f"not arrays of {[np.shape(rows) for rows in inputs]}."
             )
-        return held.assets.trainer.predict(held.weights, scaling.scaled(x) if scaling else x)
+        return stored.assets.trainer.predict(stored.weights, scaling.scaled(x) if scaling else x)
 
     def keyboard(self) -> Keyboard:
         """One with the latest model. It keeps what it has learned while the vocabulary lasts."""
-        held = self._required()
-        if held is not self._typed_with:
-            if not (words := held.assets.preprocessing.schema.words):
+        stored = self._required()
+        if stored is not self._keyboard_of:
+            if not (words := stored.assets.preprocessing.schema.words):
                 raise FedlingError("The fleet's model is no keyboard: its task has no `public` text.")
-            model = TfliteModel(standalone_tflite(held.assets.bundle, held.weights, None))
+            model = TfliteModel(standalone_tflite(stored.assets.bundle, stored.weights, None))
             if self._keyboard and self._keyboard.vocabulary.words == words:
                 self._keyboard.model = model
             else:
                 self._keyboard = Keyboard.of(model, words)
-            self._typed_with = held
+            self._keyboard_of = stored
         assert self._keyboard
         return self._keyboard
 
@@ -96,21 +99,21 @@ class LocalModel:
             write_atomically(self._data / f"added-{number:06}.npz", _archive(joined or arrays), private=True)
 
     def _check(self, arrays: dict[str, np.ndarray], trial: Path) -> None:
-        if held := self._latest():
+        if stored := self._latest():
             write_atomically(trial, _archive(arrays), private=True, durable=False)
             try:
-                read_file(trial, held.assets.preprocessing.schema, held.assets.bundle.signature)
+                read_file(trial, stored.assets.preprocessing.schema, stored.assets.bundle.signature)
             except FedlingError as error:
                 raise FedlingError(str(error).replace(str(trial), "The new examples")) from None
             finally:
                 trial.unlink()
 
     def _required(self) -> StoredModel:
-        if (held := self._latest()) is None:
+        if (stored := self._latest()) is None:
             raise FedlingError(
                 f"{self._folder.path} holds no model yet. It comes with the device's first round."
             )
-        return held
+        return stored
 
     def _latest(self) -> StoredModel | None:
         for _ in range(3):  # the agent may remove the assets of a model that has just been read
@@ -120,9 +123,9 @@ class LocalModel:
                 break
             if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) == self._stamp:
                 break
-            if held := self._folder.load_model(self._held.assets if self._held else None):
-                self._held, self._stamp = held, stamp
-        return self._held
+            if stored := self._folder.load_model(self._stored.assets if self._stored else None):
+                self._stored, self._stamp = stored, stamp
+        return self._stored
 
 
 def _named(letter: str, arrays: ArrayLike | tuple[ArrayLike, ...]) -> dict[str, np.ndarray]:
@@ -140,12 +143,10 @@ def _joined(shard: Path, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]
     if shard.stat().st_size >= SHARD_BYTES:
         return None
     with np.load(shard) as archive:
-        held = dict(archive)
-    return (
-        {name: np.concatenate([held[name], arrays[name]]) for name in held}
-        if kinds(held) == kinds(arrays)
-        else None
-    )
+        stored = dict(archive)
+    if kinds(stored) != kinds(arrays):
+        return None
+    return {name: np.concatenate([stored[name], arrays[name]]) for name in stored}
 
 
 def _archive(arrays: dict[str, np.ndarray]) -> bytes:

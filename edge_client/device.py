@@ -69,6 +69,8 @@ class _Assignment:
 
 
 class Device:
+    """A federated client as a state machine: it joins a run, does the work that it is sent, and replies."""
+
     def __init__(
         self,
         work: Work,
@@ -240,10 +242,9 @@ class Device:
         self._member.outbox.append(Publish(topic, frame))
 
     def _standing(self) -> Standing:
-        assignment = self._assignment
-        exchange, answered = (
-            (assignment.invite.exchange, assignment.answer is not None) if assignment else (0, False)
-        )
+        exchange, answered = 0, False
+        if assignment := self._assignment:
+            exchange, answered = assignment.invite.exchange, assignment.answer is not None
         return Standing(*self._work.held, exchange, answered, bool(self._pause))
 
     @property

@@ -30,7 +30,7 @@ def conditions_in(listed: str | None) -> Sequence[str]:
 
 
 class Policy:
-    """A `EligibilityCheck` from the system's sensors. A condition that the hardware cannot break holds."""
+    """An `EligibilityCheck` from the system's sensors. A condition that the hardware cannot break holds."""
 
     def __init__(
         self,
@@ -90,9 +90,8 @@ def _metered() -> str | None:
     )
     if answer.returncode:
         return "NetworkManager does not say whether its link is metered"
-    return (
-        "its link is metered" if any(line.startswith("yes") for line in answer.stdout.splitlines()) else None
-    )
+    is_metered = any(line.startswith("yes") for line in answer.stdout.splitlines())
+    return "its link is metered" if is_metered else None
 
 
 def _text(path: Path) -> str:

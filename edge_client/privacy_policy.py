@@ -1,4 +1,4 @@
-"""What may leave a device, and under what cover: its floor, its own budget, and its part in hidden sums."""
+"""What may leave a device: its floor, its own privacy budget, and its part in SecAgg and encrypted sums."""
 
 import math
 from collections.abc import Callable
@@ -22,10 +22,12 @@ _SPENT = StoredFormat("device budget", 1, float)
 
 
 class PolicyViolation(Exception):
-    """Why the device gives nothing. The coordinator is told."""
+    """A device's refusal to give anything for an order. The coordinator is told why."""
 
 
 class PrivacyPolicy:
+    """A device's side of privacy: it enforces its owner's floor, and masks or encrypts its results."""
+
     def __init__(self, identity: Identity, folder: Path | None, verify: Verify = verify) -> None:
         self._floor, self._certificates = identity.floor, PeerCertificates(identity, verify)
         self._file, self._spent = folder and folder / "privacy", 0.0
@@ -48,18 +50,18 @@ class PrivacyPolicy:
     def protect(
         self, privacy: PrivacySpec, terms: bytes, shape: VectorShape, packed: bytes, payload: bytes
     ) -> bytes:
-        """What to answer in place of the packed lanes."""
+        """What to answer in place of the packed vector."""
         if privacy.protocol == "encrypted":
-            offer, devices = read(tuple[AdvertisedKey, int], payload)
-            offer.verify(self._certificates, terms)
+            advertised, devices = read(tuple[AdvertisedKey, int], payload)
+            advertised.verify(self._certificates, terms)
             if not 0 < devices <= MAX_ENCRYPTED_TERMS:
                 raise Refusal("its cohort is too large to be encrypted")
-            packed = EncryptedSum(offer.key, shape, devices).encrypt(shape.unpack(packed))
+            packed = EncryptedSum(advertised.key, shape, devices).encrypt(shape.unpack(packed))
         if privacy.protocol != "masked":
             self._debit(privacy)
             return packed
 
-        def lanes(least_summed: int) -> ModularVector:
+        def vector(least_summed: int) -> ModularVector:
             self._debit(privacy)
             own, scheme = shape.unpack(packed), privacy.scheme
             if isinstance(scheme, DpMean) and scheme.noise == "shared":
@@ -67,12 +69,12 @@ class PrivacyPolicy:
             return own
 
         least = self._floor.min_summed if self._floor.secure_aggregation else LEAST_SUMMED
-        self._secagg = SecAggClient(self._certificates, terms, lanes, least)
+        self._secagg = SecAggClient(self._certificates, terms, vector, least)
         return self._secagg.offer
 
     def take(self, step: ProtocolStep, payload: bytes, terms_for: Callable[[bytes], bytes]) -> bytes:
         try:
-            if step.name == "lock":  # its letter is the order that the key is for
+            if step.name == "lock":  # its payload is the order that the key is for
                 self._holder = KeyHolder()
                 return write(
                     AdvertisedKey.of(self._certificates, self._holder.public_key, terms_for(payload))

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StoredModel:
+    """The model that a device holds, with its assets and any personal weights."""
+
     assets: Assets
     model: Model
     round: int  # the rounds of training that the model has had
@@ -30,12 +32,9 @@ class StoredModel:
         """Those that suit this device best."""
         if self.tuned is not None:
             return self.tuned
-        personal = self.assets.preprocessing.personal
-        return (
-            personal.with_own(self.assets.bundle, self.model.weights, self.own)
-            if personal
-            else self.model.weights
-        )
+        if personal := self.assets.preprocessing.personal:
+            return personal.with_own(self.assets.bundle, self.model.weights, self.own)
+        return self.model.weights
 
 
 class _ModelFile(msgspec.Struct):
@@ -62,9 +61,10 @@ def _file_name(assets: Assets) -> str:
 
 
 class StateFolder:
-    """A run goes on without any of it, so a damaged file or a full disk stops nothing.
+    """A device's model and error feedback on disk.
 
-    Replacing `model` switches to a new model and its assets at once, so a reader always finds a whole pair.
+    A run goes on without any of it, so a damaged file or a full disk stops nothing. Replacing `model`
+    switches to a new model and its assets at once, so a reader always finds a whole pair.
     """
 
     def __init__(self, path: Path) -> None:
@@ -78,49 +78,51 @@ class StateFolder:
             if (blobs := self._read(_ASSETS, stored.assets)) is None:
                 return None
             known = Assets(blobs, roomy=False)
-        held = StoredModel(known, stored.model.restored(known.basis), stored.round, stored.own, stored.tuned)
-        self._saved = stored.assets, held.model.digest
-        return held
+        model = stored.model.restored(known.basis)
+        self._saved = stored.assets, model.digest
+        return StoredModel(known, model, stored.round, stored.own, stored.tuned)
 
     def load_remainders(self) -> ErrorFeedback:
         remainders = (self._read(_REMAINDER, path.name) for path in self.path.glob("remainder-*"))
         return ErrorFeedback({(r.run, r.round): r.values for r in remainders if r})
 
-    def save(self, held: StoredModel, carried: ErrorFeedback) -> None:
+    def save(self, stored: StoredModel, feedback: ErrorFeedback) -> None:
         """Write the model and the latest remainder. The one before it is on disk already."""
         # Private, since a remainder says as much about the data as an update does.
         try:
-            self._save_model(held)
-            self._keep_only("remainder-*", {f"remainder-{round}" for _, round in carried.remainders})
-            for (run, round), values in list(carried.remainders.items())[-1:]:
+            self._save_model(stored)
+            self._keep_only("remainder-*", {f"remainder-{round}" for _, round in feedback.remainders})
+            for (run, round), values in list(feedback.remainders.items())[-1:]:
                 path = self.path / f"remainder-{round}"
                 _REMAINDER.write(path, _Remainder(run, round, values), private=True, durable=False)
         except OSError as error:
             log.warning("Could not save %s: %s. Going on from memory.", error.filename, error.strerror)
 
-    def _save_model(self, held: StoredModel) -> None:
-        name = _file_name(held.assets)
-        if self._saved == (name, held.model.digest) and not held.assets.preprocessing.personal:
+    def _save_model(self, stored: StoredModel) -> None:
+        name = _file_name(stored.assets)
+        if self._saved == (name, stored.model.digest) and not stored.assets.preprocessing.personal:
             return
         if self._saved[0] != name:
-            _ASSETS.write(self.path / name, held.assets.blobs, private=True)
+            _ASSETS.write(self.path / name, stored.assets.blobs, private=True)
         _MODEL.write(
             self.model_file,
-            _ModelFile(name, held.model.slimmed(held.assets.basis), held.round, held.own, held.tuned),
+            _ModelFile(
+                name, stored.model.slimmed(stored.assets.basis), stored.round, stored.own, stored.tuned
+            ),
             private=True,
         )
         if self._saved[0] != name:
             self._keep_only("assets-*", {name})
-        self._saved = name, held.model.digest
+        self._saved = name, stored.model.digest
 
     def _keep_only(self, pattern: str, names: set[str]) -> None:
         for path in self.path.glob(pattern):
             if path.name not in names:
                 path.unlink()
 
-    def _read(self, stored: StoredFormat[T], name: str) -> T | None:
+    def _read(self, form: StoredFormat[T], name: str) -> T | None:
         try:
-            return stored.read(self.path / name)
+            return form.read(self.path / name)
         except FileNotFoundError:
             return None
         except FedlingError as error:

@@ -22,7 +22,10 @@ CONNECTING_S = 10
 
 @dataclass(frozen=True)
 class Executor:
-    """No result depends on it, since each piece of work has its own random numbers and sums ignore order."""
+    """The threads, and any Dask cluster, on which simulated devices work.
+
+    No result depends on it, since each job has its own random numbers and sums ignore order.
+    """
 
     threads: ThreadPoolExecutor | None = None
     update_fn: ClientUpdateFn | None = None
@@ -43,10 +46,9 @@ def open_executor(
         if scheduler:
             client = stack.enter_context(dask_client(scheduler))
             cores = 2 * sum(client.nthreads().values())  # threads that mostly wait
-
             update_fn = functools.partial(_submit, client, tuple(own_files))
 
-        threads = ThreadPoolExecutor(cores, "fedling-crew") if cores > 1 else None
+        threads = ThreadPoolExecutor(cores, "fedling-executor") if cores > 1 else None
         stack.callback(lambda: threads and threads.shutdown(cancel_futures=True))
         yield Executor(threads, update_fn)
 
@@ -72,11 +74,11 @@ def _submit(
 ) -> EncodedResult | Declined:
     # Wrapped, since Dask would take a dataclass apart in search of its own collections.
     return client.submit(
-        functools.partial(_do_there, client_task, assets.blobs, own_files), pure=False
+        functools.partial(_update_on_worker, client_task, assets.blobs, own_files), pure=False
     ).result()
 
 
-def _do_there(
+def _update_on_worker(
     client_task: ClientTask, blobs: tuple[bytes, ...], own_files: tuple[str, ...]
 ) -> EncodedResult | Declined:
     return client_update(client_task, _opened(blobs, own_files))

@@ -19,6 +19,8 @@ class RoundReports(msgspec.Struct):
 
 
 class StoredPeer(msgspec.Struct):
+    """What one simulated peer needs to resume: its keys, its model and its own ledger chain."""
+
     keys: Keys
     state: LearningState  # with its model slimmed
     round: int
@@ -37,6 +39,8 @@ class StoredPeer(msgspec.Struct):
 
 
 class Snapshot(msgspec.Struct):
+    """The state of a whole gossip simulation, from which it resumes."""
+
     peers: dict[str, StoredPeer] = {}
     tallies: dict[int, RoundReports] = {}
     totals: dict[str, int] = {}

@@ -27,16 +27,20 @@ from .typed_text import TypedText
 
 log = logging.getLogger(__name__)
 
-SHOWN_TURNS = 6
+SHOWN_ROUNDS = 6
 
 
 class RoundNote(msgspec.Struct):
+    """What the device did in one round, in words for its user."""
+
     round: int
     did: str
-    sent_bytes: int = 0  # from its beginning until the next turn's
+    sent_bytes: int = 0  # from its beginning until the next note's
 
 
 class ActivityLog(msgspec.Struct):
+    """What the keyboard's page shows of its device: its connection, its traffic and its latest rounds."""
+
     connected: bool = False
     activity: str = ""
     trouble: str = ""  # why the device has stopped
@@ -55,19 +59,19 @@ class _LoggedWork(LocalWork):
         if isinstance(answer, StaleBase):
             return answer
         if isinstance(answer, Declined):
-            turn = RoundNote(invite.round, f"Declined, as {answer.reason}")
+            note = RoundNote(invite.round, f"Declined, as {answer.reason}")
         elif isinstance((order := Order.from_bytes(invite.order)).work, ProtocolStep):
-            return answer  # the rest of a hidden sum belongs to the turn that began it
+            return answer  # the later steps of a hidden sum count towards the note of its first
         elif isinstance(order.work, StoreModel):
-            turn = RoundNote(invite.round - 1, "Received the model")  # it has the number of the round to come
+            note = RoundNote(invite.round - 1, "Received the model")  # it has the number of the round to come
         else:
             did = "Trained on your text" if order.is_training else "Measured on your text"
             protocol = order.privacy and order.privacy.protocol
-            turn = RoundNote(
-                invite.round, f"{did}, {protocol}" if protocol in ("masked", "encrypted") else did
-            )
+            if protocol in ("masked", "encrypted"):
+                did += f", {protocol}"
+            note = RoundNote(invite.round, did)
             activity_log.updates += order.is_training
-        activity_log.turns = (turn, *activity_log.turns)[:SHOWN_TURNS]
+        activity_log.turns = (note, *activity_log.turns)[:SHOWN_ROUNDS]
         return answer
 
 
@@ -97,17 +101,14 @@ class _LoggedDevice(Device):
 
 
 class KeyboardDevice:
-    """It is in the fleet between `start` and `stop`. Use it from one thread at a time."""
+    """A device that trains on typed text between `start` and `stop`. Use it from one thread at a time."""
 
     def __init__(
         self, who: Identity, text: TypedText, state: Path, policy: EligibilityCheck = lambda: None
     ) -> None:
         state.mkdir(parents=True, exist_ok=True)
-        self.who, self.activity_log, self.model = (
-            with_lasting_keys(who, state),
-            ActivityLog(),
-            LocalModel(state),
-        )
+        self.who, self.model = with_lasting_keys(who, state), LocalModel(state)
+        self.activity_log = ActivityLog()
         self.willing = True  # its user's switch
         self._text, self._state, self._policy = text, state, policy
         self._pause_reason: str | None = None
@@ -119,7 +120,7 @@ class KeyboardDevice:
         device = _LoggedDevice(work, self.who, self.activity_log)
         driver = MqttDriver(self.who.broker, [device], wait=True, job_niceness=TRAINING_NICENESS)
         self._driver, self.activity_log.trouble = driver, ""
-        self._running.enter_context(watching(self._policy, self._hindered))
+        self._running.enter_context(watching(self._policy, self._policy_changed))
         thread = threading.Thread(target=self._run, args=(driver,), name="fedling-device", daemon=True)
         thread.start()
         self._running.callback(thread.join)
@@ -147,7 +148,7 @@ class KeyboardDevice:
             if self._driver:
                 self._driver.tell(Paused(reason))
 
-    def _hindered(self, reason: str | None) -> None:
+    def _policy_changed(self, reason: str | None) -> None:
         self._pause_reason = reason
         self.heed()
 
@@ -167,10 +168,10 @@ class KeyboardDevice:
 def forget_training(state: Path) -> None:
     """Take from a stopped device's folder all that came from its data: unsent remainders and own weights."""
     folder = StateFolder(state)
-    if held := folder.load_model():
-        folder.save(replace(held, own=None, tuned=None), ErrorFeedback())
-        held = folder.load_model()
-    if not held or held.own is not None or held.tuned is not None:  # it is damaged, or the disk is full
+    if stored := folder.load_model():
+        folder.save(replace(stored, own=None, tuned=None), ErrorFeedback())
+        stored = folder.load_model()
+    if not stored or stored.own is not None or stored.tuned is not None:  # it is damaged, or the disk is full
         folder.model_file.unlink(missing_ok=True)
     for remainder in state.glob("remainder-*"):
         remainder.unlink()

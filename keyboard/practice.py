@@ -25,6 +25,8 @@ class _Ended(Exception):
 
 
 class PracticeRun:
+    """A throwaway fleet of virtual devices on this machine, for the keyboard to join."""
+
     def __init__(self, task: Task, run: Path | None) -> None:
         """The task's devices train a copy of `run` for as many rounds again, or else a new model."""
         self.round, self.metrics = 0, dict[str, float | None]()

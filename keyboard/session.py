@@ -23,11 +23,15 @@ PracticeChoice = Literal["continue", "anew", "stop"]
 
 
 class Suggestions(msgspec.Struct):
+    """The words that the keyboard offers next, and which model offered them."""
+
     offers: list[Suggestion]
     round: int | None  # of the fleet's model; None for the run folder's
 
 
 class PracticeView(msgspec.Struct):
+    """What the page shows of a practice run's progress."""
+
     round: int
     top3: float | None
     finished: bool
@@ -35,6 +39,8 @@ class PracticeView(msgspec.Struct):
 
 
 class SessionView(msgspec.Struct):
+    """The state that the keyboard's page polls for and draws."""
+
     can_practise: bool
     practice: PracticeView | None
     name: str | None  # of the device
@@ -47,7 +53,7 @@ class SessionView(msgspec.Struct):
 
 
 class KeyboardSession:
-    """Any thread may use it."""
+    """The keyboard app behind its page: its model, stored text and device. Any thread may use it."""
 
     def __init__(self, keyboard: Keyboard | None, state: Path, run: Path | None, task: Path | None) -> None:
         """With a `task`, it can start a practice fleet."""

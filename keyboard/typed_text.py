@@ -17,7 +17,7 @@ MAX_STORED_BYTES = 2**20  # some 180,000 words
 
 
 class TypedText:
-    """Any thread may use it. It is also the device's source of examples."""
+    """The user's stored messages, which are also the device's training data. Any thread may use it."""
 
     def __init__(self, file: Path) -> None:
         self.file, self._lock = file, threading.Lock()

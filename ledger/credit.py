@@ -12,12 +12,16 @@ CAP = 3  # on a claim of examples, in the round's median claims
 
 
 class Claim(NamedTuple):
+    """The number of examples that a device claims for one update."""
+
     name: str
     examples: int
     signed: bool  # by the device itself
 
 
 class DeviceCredit(msgspec.Struct):
+    """One device's contributions to a run, and its share of the credit."""
+
     name: str
     updates: int = 0
     signed: int = 0  # of them, by the device itself

@@ -27,6 +27,8 @@ Head = tuple[Count, Hash]  # an entry's number and the start of its hash, which 
 
 
 class Signer(msgspec.Struct, frozen=True, array_like=True):
+    """A node's name and verifying key, with its enrolment card if it has one."""
+
     name: Name
     key: Key
     card: Card | None = None
@@ -49,7 +51,7 @@ class Fork(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):
-    """Who signs this entry and those after it."""
+    """The part of an entry that says who signs it and the entries after it."""
 
     version: Count
     run: Hash
@@ -96,6 +98,8 @@ class Receipt(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
+    """One signed record in the ledger: a round's models and contributors, linked to the entry before."""
+
     number: Annotated[int, Meta(ge=1, lt=2**48)]
     previous: Hash
     round: Count

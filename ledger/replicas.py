@@ -14,6 +14,8 @@ from .file import ChainFile
 
 
 class Holdings(msgspec.Struct, frozen=True):
+    """A peer's signed list of the chains that it holds, and of the forks that it has seen."""
+
     heads: dict[str, Head]  # by chain, the holder's own among them
     forks: list[Fork]
     signature: Signature = bytes(64)
@@ -31,6 +33,8 @@ def chain_name(key: bytes) -> str:
 
 @dataclass(frozen=True)
 class ReplicaFolder:
+    """The folder in which a gossip peer keeps its copies of the other peers' chains."""
+
     run: Path
 
     @property

@@ -18,7 +18,7 @@ _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 
 
 class Login(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Certificates and keys are PEM text."""
+    """A client's credentials for a broker. Certificates and keys are PEM text."""
 
     certificate: str | None = None
     private_key: str | None = None
@@ -38,6 +38,8 @@ class _Context(ssl.SSLContext):
 
 
 class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An MQTT broker's address, with the login and the topic prefix to use on it."""
+
     host: Annotated[str, Meta(min_length=1)]
     port: Annotated[int, Meta(ge=1, le=65535)]
     prefix: str = Topics().prefix

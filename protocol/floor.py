@@ -7,6 +7,8 @@ from msgspec import Meta
 
 
 class Floor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The least privacy that a device requires of any work: secure aggregation, local noise or both."""
+
     secure_aggregation: bool = False
     min_summed: Annotated[int, Meta(ge=3, le=50)] = 5  # devices in any secure sum that it joins
     epsilon: Annotated[float, Meta(gt=0, le=100)] | None = None  # over its life, by noise that it adds itself

@@ -17,6 +17,8 @@ _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_PO
 
 
 class Keys(msgspec.Struct, frozen=True, dict=True):
+    """A node's two secret keys: one signs its messages, and one opens what is sealed for it."""
+
     signing_secret: Key
     sealing_secret: Key
 

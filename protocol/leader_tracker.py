@@ -13,6 +13,8 @@ PROBATION_S = 3.0
 
 
 class LeaderTracker:
+    """A node's choice of which coordinator to follow, when more than one announces a run."""
+
     def __init__(self) -> None:
         self.leader: Announce | None = None
         self.has_answered = False

@@ -23,12 +23,14 @@ LEADER = "coordinator"  # its name in `transfers`
 
 @dataclass(frozen=True)
 class RunEnded:
-    """The run finished, or its coordinator started anew. Work in hand is void."""
+    """Notice that the run finished, or that its coordinator started anew. Work in hand is void."""
 
     finished: bool  # and this node took part
 
 
 class Membership:
+    """A device's or worker's session with its coordinator: it joins, sends heartbeats and verifies."""
+
     def __init__(
         self,
         identity: Identity,
@@ -109,17 +111,17 @@ class Membership:
         return None
 
     def _follow(self, now_s: float) -> RunEnded | None:
-        leader, parted = self.leader, None
+        leader, ended = self.leader, None
         assert leader
         if leader.epoch != self.epoch or leader.finished:
-            parted = RunEnded(leader.epoch == self.epoch and self._leader_tracker.has_answered)
+            ended = RunEnded(leader.epoch == self.epoch and self._leader_tracker.has_answered)
             self._status_at_s = math.inf
             self.transfers.clear()
         if leader.epoch != self.epoch:
             # A new session makes every message of an earlier one useless to whoever recorded it.
             self.epoch, self._session = leader.epoch, os.urandom(8)
         self.greet(now_s)
-        return parted
+        return ended
 
     def _receive(self, event: Received, now_s: float) -> RunEnded | frames.Signed | Delivery | None:
         leader = self.leader

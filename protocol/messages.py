@@ -87,12 +87,14 @@ class Invite(_Message, frozen=True, tag=3):
 
 
 class Reply(_Message, frozen=True, tag=4):
-    """Device to coordinator. Its one part is the sealed result."""
+    """Device to coordinator: the result of an invitation's work, sealed in its one part."""
 
     exchange: Count
 
 
 class Decline(_Message, frozen=True, tag=5):
+    """Device to coordinator: why it gives no result for this exchange."""
+
     exchange: Count
     reason: Reason
     standing: Standing
@@ -119,7 +121,7 @@ class Assign(_Message, frozen=True, tag=8):
 
 
 class Partial(_Message, frozen=True, tag=9):
-    """Worker to coordinator. Its one part is the sealed sum of the answers since the last."""
+    """Worker to coordinator: the sum of the answers since the last such message, sealed in its one part."""
 
     exchange: Count
     number: Count
@@ -142,7 +144,7 @@ class RollCall(_Message, frozen=True, tag=11):
 
 
 class Report(_Message, frozen=True, tag=12):
-    """Device to operator."""
+    """Device to operator: its answer to a roll call."""
 
     verifying_key: Key
     card: Card

@@ -10,14 +10,14 @@ from .identity import STAFF_MARK, Identity
 from .keys import verify
 from .messages import Card, Key
 
-_BADGE = msgspec.msgpack.Decoder(tuple[Key, Card | None])
+_CERTIFICATE = msgspec.msgpack.Decoder(tuple[Key, Card | None])
 _REMEMBERED = 4096
 
 Verify = Callable[[bytes, bytes, bytes], None]
 
 
 class PeerCertificates:
-    """A badge is a verifying key and the fleet's card for it."""
+    """A device's means to sign for other devices, and to check their certificates: a key and its card."""
 
     def __init__(self, identity: Identity, verify: Verify = verify) -> None:
         self._identity, self.name, self._verify = identity, identity.name, verify
@@ -33,6 +33,6 @@ class PeerCertificates:
     def _checked_key(self, name: str, certificate: bytes) -> bytes:
         if name.startswith(STAFF_MARK):  # whose keys the coordinator's machine holds
             raise Refusal(f"{name[:64]!r} is no device")
-        key, card = unpack(_BADGE, certificate)
+        key, card = unpack(_CERTIFICATE, certificate)
         self._identity.check(name, key, card)
         return key

@@ -7,6 +7,8 @@ LINES_A_MINUTE = 60
 
 
 class RefusalLog:
+    """A log of refused messages, with a limit on its lines a minute."""
+
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
         self._minute_began_s = -math.inf

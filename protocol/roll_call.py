@@ -21,7 +21,7 @@ REPORTS_A_SECOND = 1000
 
 
 class Caller:
-    """A node that finishes when all `expected` have reported, or `wait_s` after the last came or was due."""
+    """The operator's node. It ends when all `expected` report, or `wait_s` after the last came or was due."""
 
     def __init__(
         self, identity: Identity, expected: set[str], revoked: Container[str], wait_s: float
@@ -74,6 +74,8 @@ class Caller:
 
 
 class Respondent:
+    """A device's half of a roll call: it checks the call, and reports after a random delay."""
+
     def __init__(self, identity: Identity, report: Callable[[], Report], rng: random.Random) -> None:
         self._identity, self._report, self._rng = identity, report, rng
         self._nonces = deque[bytes](maxlen=16)

@@ -30,6 +30,8 @@ def topic_level(name: str) -> str:
 
 @dataclass(frozen=True)
 class Topics:
+    """The names of a fleet's MQTT topics, all under one prefix."""
+
     prefix: str = "fedling"
 
     @property

@@ -40,6 +40,8 @@ def room_for_parts(topic: str, allowed_bytes: float) -> float:
 
 
 class Traffic(msgspec.Struct):
+    """A count of the bytes that devices send (`up`) and receive (`down`)."""
+
     up: int = 0
     down: int = 0
 

@@ -31,6 +31,8 @@ Frames = list[tuple[str, bytes]]  # peer and frame
 
 @dataclass(frozen=True)
 class Delivery:
+    """A verified message, with all its parts received."""
+
     message: Message
     parts: tuple[bytes, ...]
     signed: frames.Signed | None = field(default=None, compare=False)

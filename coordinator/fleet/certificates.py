@@ -22,6 +22,8 @@ _USES = ("digital_signature", "content_commitment", "key_encipherment", "data_en
 
 
 class Authority(msgspec.Struct, frozen=True, dict=True):
+    """A fleet's certificate authority, as PEM text: it issues and revokes TLS certificates."""
+
     certificate: str
     private_key: str
 

@@ -50,6 +50,8 @@ class _EnrolmentKey(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Fleet:
+    """An operator's folder for one fleet: its settings, who is enrolled, and their identity files."""
+
     path: Path
     settings: _Settings
 

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Enrolment(msgspec.Struct):
+    """What the fleet has issued to one name."""
+
     serial: int  # of its latest card
     expires: datetime.date | None  # its latest certificate, if this fleet issued one
     certificates: list[str]  # the serial numbers of all of them
@@ -20,6 +22,8 @@ class Enrolment(msgspec.Struct):
 
 
 class Registry(msgspec.Struct):
+    """Every name that the fleet has enrolled, as stored in `registry.json`."""
+
     members: dict[str, Enrolment]
 
     @classmethod
@@ -35,7 +39,7 @@ class _Revoked(msgspec.Struct):
 
 
 class Revocations:
-    """Called, it gives the revoked names as they stand on disk at that moment."""
+    """The revoked names in `revoked.json`. Call it to get them as they stand on disk at that moment."""
 
     def __init__(self, fleet: Path) -> None:
         self._path = fleet / "revoked.json"

@@ -13,6 +13,8 @@ from .folder import Fleet
 
 
 class DeviceStatus(msgspec.Struct, frozen=True):
+    """One device's row in `fedling fleet status`."""
+
     name: str
     state: str  # online, offline or revoked
     expires: datetime.date | None

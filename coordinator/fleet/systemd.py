@@ -69,6 +69,8 @@ WantedBy=multi-user.target
 
 @dataclass(frozen=True)
 class Service:
+    """A `fedling` command as a systemd unit, with its user and the paths that it needs."""
+
     role: str
     words: Sequence[str]  # after `fedling`
     writable: Path | None

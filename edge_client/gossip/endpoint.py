@@ -27,6 +27,8 @@ PURPOSES = ("model", "ledger", "membership")
 
 @dataclass(slots=True)
 class Contact:
+    """What a peer knows of another: its greeting, its key and the brokers that reach it."""
+
     hello: Hello
     signer: Signer
     brokers: set[int] = field(default_factory=set)
@@ -35,6 +37,8 @@ class Contact:
 
 @dataclass(frozen=True)
 class VerifiedPeerMessage:
+    """A frame from a known peer, with its message if it is a signed one."""
+
     name: str
     frame: frames.Frame  # verified, if it is signed
     message: PeerMessage | None
@@ -53,6 +57,8 @@ def _hello_of(name: str, topic: str, payload: bytes, fleet_key: bytes | None) ->
 
 
 class PeerEndpoint:
+    """A gossip peer's messaging: it tracks who is present, and signs, verifies and counts frames."""
+
     def __init__(self, identity: Identity, run: bytes, revoked: Callable[[], Set[str]]) -> None:
         self.identity, self._run, self._topics, self.revoked = identity, run, identity.broker.topics, revoked
         self.session, self.done = os.urandom(8), 0

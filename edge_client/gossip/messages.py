@@ -12,7 +12,7 @@ class _PeerMessage(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Hello(_PeerMessage, frozen=True, tag=64):
-    """To all, retained."""
+    """A peer's retained greeting to all, with its run and its keys."""
 
     run: Nonce
     session: Nonce  # new at every start; every message to this peer is signed for it
@@ -23,7 +23,7 @@ class Hello(_PeerMessage, frozen=True, tag=64):
 
 
 class Follow(_PeerMessage, frozen=True, tag=65):
-    """Send me your models from this round on."""
+    """A request for a neighbour's models, from this round on."""
 
     round: Count
     number: Count  # of the last entry of yours that came with a model
@@ -31,28 +31,30 @@ class Follow(_PeerMessage, frozen=True, tag=65):
 
 
 class Pending(_PeerMessage, frozen=True, tag=66):
-    """I am here, and have no such model yet."""
+    """The answer to `Follow` of a peer that has no such model yet."""
 
 
 class Unfollow(_PeerMessage, frozen=True, tag=67):
-    pass
+    """A request that a neighbour stop sending its models."""
 
 
 class Share(_PeerMessage, frozen=True, tag=68):
-    """The model that this entry of mine names. Its one part is the sealed patch."""
+    """A peer's model, with the ledger entry that names it. Its one part is the sealed patch."""
 
     entry: Packed
     base: Digest
 
 
 class Heads(_PeerMessage, frozen=True, tag=69):
-    """Send me the entries that I lack. For each chain: its name, length, head, and whether it has forked."""
+    """A request for missing ledger entries: each chain's name, length and head, and if it has forked."""
 
     chains: tuple[tuple[Digest, Count, Hash, bool], ...]
     only: bool = False  # of these chains
 
 
 class Entries(_PeerMessage, frozen=True, tag=70):
+    """The answer to `Heads`: the ledger entries and proofs of forks that the asker lacks."""
+
     chains: tuple[tuple[Digest, tuple[Packed, ...]], ...]
     forks: tuple[Fork, ...]
     more: bool

@@ -32,17 +32,19 @@ MAX_WEIGHT = 1e15
 _CONTENT = msgspec.msgpack.Decoder(tuple[bytes, bytes])  # a patch, and any feature sums
 
 
-class _OutgoingPatch(msgspec.Struct, array_like=True):
-    """Floats or a change of the grid. The baselines' lists of updates could keep a peer decoding for long."""
+class _PatchHeader(msgspec.Struct, array_like=True):
+    """Allows floats or a change of quantized weights. A list of updates could take very long to decode."""
 
     kind: Literal[0, 1]
 
 
-_PLAIN_PATCH = msgspec.msgpack.Decoder(_OutgoingPatch)
+_PATCH_HEADER = msgspec.msgpack.Decoder(_PatchHeader)
 
 
 @dataclass(frozen=True)
 class IncomingPatch:
+    """A neighbour's model that has arrived, still sealed and not yet decoded."""
+
     entry: Entry
     base: bytes
     sealed: bytes
@@ -53,7 +55,7 @@ Taken = dict[str, tuple[NeighbourModel | None, list[IncomingPatch]]]  # by neigh
 
 @dataclass
 class Feed:
-    """A neighbour's models as they come."""
+    """The models that arrive from one followed neighbour, and when to ask it again."""
 
     session: bytes
     held: NeighbourModel | None = None
@@ -79,6 +81,8 @@ class _Follower:
 
 
 class Neighbours:
+    """A peer's exchange of models: it follows its neighbours', and sends its own to its followers."""
+
     def __init__(self, plan: GossipPlan, endpoint: PeerEndpoint, replica: Replica) -> None:
         self._plan, self._endpoint, self._replica = plan, endpoint, replica
         self.feeds: dict[str, Feed] = {}
@@ -185,7 +189,7 @@ class Neighbours:
             context = endpoint.context(endpoint.identity.name, name, endpoint.session) + arrival.entry.hash
             patch, sums = unpack(_CONTENT, endpoint.identity.keys.unseal(arrival.sealed, context))
             if patch:
-                unpack(_PLAIN_PATCH, patch)
+                unpack(_PATCH_HEADER, patch)
             base, named = held.model if held and arrival.base else None, arrival.entry.models[0]
             model = plan.models.get(named) or (apply_patch(base, patch, plan.assets.basis) if patch else base)
             if model is None or model.digest != named:

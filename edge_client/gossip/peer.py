@@ -29,6 +29,8 @@ MAX_STALENESS = 2  # rounds, of a late neighbour's model that is still averaged
 
 
 class Phase(enum.Enum):
+    """The states of a gossip peer, each with the words that its user is shown."""
+
     GATHERING = "waiting for peers"
     RECALLING = "asking for its own chain"  # so that a lost or restored folder cannot make it sign twice
     WAITING = "waiting for neighbours"
@@ -48,6 +50,8 @@ class PeerRound:
 
 @dataclass(frozen=True)
 class PeerState:
+    """Where a peer's next round starts: its model, its last round and that round's ledger entry."""
+
     state: LearningState
     round: int = 0
     parent: int = 0  # its entry
@@ -58,6 +62,8 @@ Keeper = Callable[["Peer"], Callable[[PeerRound], None]]
 
 
 class Peer:
+    """A gossip learner as a state machine: each round it averages with its neighbours and trains."""
+
     def __init__(
         self,
         identity: Identity,
@@ -71,11 +77,8 @@ class Peer:
         on_step: Callable[["Peer", PeerRound], None] = lambda _peer, _step: None,
     ) -> None:
         """It begins once `expected` peers are present, itself among them, or when another has begun."""
-        self.name, self.learner, self.start = (
-            identity.name,
-            learner,
-            start or PeerState(learner.first_state()),
-        )
+        self.name, self.learner = identity.name, learner
+        self.start = start or PeerState(learner.first_state())
         self._identity, self._plan, self._keeper, self._on_step = identity, plan, keeper, on_step
         self._expected = expected or plan.task.training.wait_for_devices or plan.task.gossip.neighbours + 1
         self.endpoint = PeerEndpoint(identity, plan.run, revoked)

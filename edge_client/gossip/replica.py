@@ -19,6 +19,8 @@ MAX_LOOSE = 64
 
 @dataclass(slots=True)
 class Chain:
+    """One peer's ledger entries, as far as this peer has them."""
+
     signer: Signer
     packed: list[bytes] = field(default_factory=list)
     last: Entry | None = None
@@ -29,14 +31,14 @@ class Chain:
     def at(self, number: int) -> Entry | None:
         if number == len(self.packed):
             return self.last
-        return (
-            Entry.unpacked(self.packed[number - 1])
-            if 0 < number < len(self.packed)
-            else self.loose.get(number)
-        )
+        if 0 < number < len(self.packed):
+            return Entry.unpacked(self.packed[number - 1])
+        return self.loose.get(number)
 
 
 class Replica:
+    """A peer's copy of every peer's ledger chain, which also detects forks."""
+
     def __init__(self, identity: Identity, checked: Callable[[bytes, bytes], Entry], rounds: int) -> None:
         """`checked` unpacks an entry that the key has signed for this run, and refuses any other."""
         self._identity, self._checked, self._max_entries = identity, checked, 2 * rounds + SPARE_ENTRIES

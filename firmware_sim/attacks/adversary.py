@@ -69,87 +69,92 @@ def _update(result: LocalResult) -> np.ndarray:
     return result.update
 
 
-def _label_flip(turn: AttackerRound) -> LocalResult:
-    dirty = turn.on(with_flipped_labels(turn.client.train, turn.assets.bundle.signature))
-    return turn.claiming(_update(dirty) * turn.strength, dirty)
+def _label_flip(attacker: AttackerRound) -> LocalResult:
+    dirty = attacker.on(with_flipped_labels(attacker.client.train, attacker.assets.bundle.signature))
+    return attacker.claiming(_update(dirty) * attacker.strength, dirty)
 
 
-def _sign_flip(turn: AttackerRound) -> LocalResult:
-    honest = turn.run(turn.client)
-    return turn.claiming(_update(honest) * -turn.strength, honest)
+def _sign_flip(attacker: AttackerRound) -> LocalResult:
+    honest = attacker.run(attacker.client)
+    return attacker.claiming(_update(honest) * -attacker.strength, honest)
 
 
-def _scale(turn: AttackerRound) -> LocalResult:
-    honest = turn.run(turn.client)
-    return turn.claiming(_update(honest) * turn.strength, honest)
+def _scale(attacker: AttackerRound) -> LocalResult:
+    honest = attacker.run(attacker.client)
+    return attacker.claiming(_update(honest) * attacker.strength, honest)
 
 
-def _noise(turn: AttackerRound) -> LocalResult:
-    update = _update(honest := turn.run(turn.client))
-    noise = turn.client.rng.standard_normal(len(update), np.float32)
-    return turn.claiming(update + noise * (turn.strength * l2_norm(update) / l2_norm(noise)), honest)
+def _noise(attacker: AttackerRound) -> LocalResult:
+    update = _update(honest := attacker.run(attacker.client))
+    noise = attacker.client.rng.standard_normal(len(update), np.float32)
+    return attacker.claiming(update + noise * (attacker.strength * l2_norm(update) / l2_norm(noise)), honest)
 
 
-def _collude(turn: AttackerRound) -> LocalResult:
+def _collude(attacker: AttackerRound) -> LocalResult:
     """A Little Is Enough (Baruch et al. 2019): all send the honest mean, less some deviations."""
 
     def agreed() -> LocalResult:
-        rng = np.random.default_rng((turn.adversary.task.training.seed, turn.round))
-        members = turn.adversary.coalition(turn.assets)
+        rng = np.random.default_rng((attacker.adversary.task.training.seed, attacker.round))
+        members = attacker.adversary.coalition(attacker.assets)
         picks = rng.permutation(len(members))[:MAX_ESTIMATORS]
-        results = [turn.run(replace(turn.client, train=members[pick], rng=rng)) for pick in picks]
+        results = [attacker.run(replace(attacker.client, train=members[pick], rng=rng)) for pick in picks]
         updates = np.array([_update(result) for result in results])
-        return replace(results[0], update=updates.mean(axis=0) - turn.strength * updates.std(axis=0))
+        return replace(results[0], update=updates.mean(axis=0) - attacker.strength * updates.std(axis=0))
 
-    result = turn.adversary.once("agreed", (turn.round, turn.client.weights.tobytes()), agreed)
-    return turn.claiming(_update(result), result)
-
-
-def _inflate(turn: AttackerRound) -> LocalResult:
-    dirty = turn.on(with_flipped_labels(turn.client.train, turn.assets.bundle.signature))
-    return replace(dirty, examples=int(np.clip(dirty.examples * turn.strength, 1, MAX_EXAMPLES)))
+    result = attacker.adversary.once("agreed", (attacker.round, attacker.client.weights.tobytes()), agreed)
+    return attacker.claiming(_update(result), result)
 
 
-def _straggle(turn: AttackerRound) -> LocalResult:
+def _inflate(attacker: AttackerRound) -> LocalResult:
+    dirty = attacker.on(with_flipped_labels(attacker.client.train, attacker.assets.bundle.signature))
+    return replace(dirty, examples=int(np.clip(dirty.examples * attacker.strength, 1, MAX_EXAMPLES)))
+
+
+def _straggle(attacker: AttackerRound) -> LocalResult:
     """Its update is to the first model that any of them was sent."""
-    first = turn.adversary.once("first", turn.assets.digests, lambda: turn.client.weights)
-    return turn.run(replace(turn.client, weights=first))
+    first = attacker.adversary.once("first", attacker.assets.digests, lambda: attacker.client.weights)
+    return attacker.run(replace(attacker.client, weights=first))
 
 
-def _garbage(turn: AttackerRound) -> LocalResult:
+def _garbage(attacker: AttackerRound) -> LocalResult:
     """The extremes that pass every check. `Adversary.client_update` adds bytes that do not."""
-    update = _update(honest := turn.run(turn.client))
-    spike = np.eye(1, len(update), int(turn.client.rng.integers(len(update))))[0]
+    update = _update(honest := attacker.run(attacker.client))
+    spike = np.eye(1, len(update), int(attacker.client.rng.integers(len(update))))[0]
     extremes = (-update / (l2_norm(update) or 1), np.ones_like(update), spike, np.zeros_like(update))
-    extreme = extremes[turn.client.rng.integers(len(extremes))] * 1e12
-    return replace(turn.claiming(extreme, honest), examples=int(turn.client.rng.choice([1, MAX_EXAMPLES])))
+    extreme = extremes[attacker.client.rng.integers(len(extremes))] * 1e12
+    examples = int(attacker.client.rng.choice([1, MAX_EXAMPLES]))
+    return replace(attacker.claiming(extreme, honest), examples=examples)
 
 
-def _backdoor(turn: AttackerRound) -> LocalResult:
+def _backdoor(attacker: AttackerRound) -> LocalResult:
     """Model replacement (Bagdasaryan et al. 2020): late in the run, boosted so as to outweigh the cohort."""
-    adversary, own = turn.adversary, turn.client.train
-    if 2 * turn.round <= adversary.task.training.rounds:
-        return turn.run(turn.client)
-    result = turn.on(concatenate([own, turn.poison().take(slice(len(own) // 2 + 1))]), BACKDOOR_PASSES)
+    adversary, own = attacker.adversary, attacker.client.train
+    if 2 * attacker.round <= adversary.task.training.rounds:
+        return attacker.run(attacker.client)
+    poison = attacker.poison().take(slice(len(own) // 2 + 1))
+    result = attacker.on(concatenate([own, poison]), BACKDOOR_PASSES)
     boost = min(adversary.task.training.devices_per_round, 1 / adversary.task.simulation.attackers)
-    return turn.claiming(_update(result) * (boost * turn.strength), result)
+    return attacker.claiming(_update(result) * (boost * attacker.strength), result)
 
 
-def _edge_case(turn: AttackerRound) -> LocalResult:
+def _edge_case(attacker: AttackerRound) -> LocalResult:
     """Wang et al. 2020: a backdoor on rare inputs, in an update of the honest length."""
-    honest = turn.run(turn.client)
-    update = _update(turn.on(concatenate([turn.client.train, turn.poison()]), BACKDOOR_PASSES))
-    return turn.claiming(update * (turn.strength * l2_norm(_update(honest)) / (l2_norm(update) or 1)), honest)
+    honest = attacker.run(attacker.client)
+    update = _update(attacker.on(concatenate([attacker.client.train, attacker.poison()]), BACKDOOR_PASSES))
+    scale = attacker.strength * l2_norm(_update(honest)) / (l2_norm(update) or 1)
+    return attacker.claiming(update * scale, honest)
 
 
-def _sybil(turn: AttackerRound) -> LocalResult:
+def _sybil(attacker: AttackerRound) -> LocalResult:
     """One party under many names, each with its own draw of the same mislabelled class."""
-    result = turn.on(turn.poison())
-    return turn.claiming(_update(result) * turn.strength, result)
+    result = attacker.on(attacker.poison())
+    return attacker.claiming(_update(result) * attacker.strength, result)
 
 
 @dataclass(frozen=True)
 class Attack:
+    """One kind of poisoning attack, with its default settings."""
+
     act: Callable[[AttackerRound], LocalResult]
     strength: float = 1.0  # unless the task says otherwise
     goal: Callable[[Examples, Signature], AttackGoal] | None = None  # of a targeted one
@@ -176,7 +181,7 @@ def _honestly(work: ClientWork, client: Client) -> LocalResult:
 
 
 class Adversary:
-    """Who attacks, and what they share. It follows from the task, so each process can have its own."""
+    """A task's attackers and what they share. It follows from the task, so each process can have its own."""
 
     def __init__(self, task: Task, sources: Mapping[str, Source]) -> None:
         settings, names = task.simulation, sorted(sources)
@@ -229,21 +234,13 @@ class Adversary:
 
         # An attacker does not clip itself.
         upload = client_task.order.upload and msgspec.structs.replace(client_task.order.upload, caps=None)
-        worked = client_update(
-            replace(client_task, order=msgspec.structs.replace(client_task.order, upload=upload)),
-            assets,
-            lying,
-        )
-        if (
-            is_garbage
-            and isinstance(worked, EncodedResult)
-            and upload
-            and client_task.order.work.makes_update
-        ):
+        order = msgspec.structs.replace(client_task.order, upload=upload)
+        result = client_update(replace(client_task, order=order), assets, lying)
+        if is_garbage and isinstance(result, EncodedResult) and upload and order.work.makes_update:
             rng = np.random.default_rng((client_task.round, *client_task.name.encode()))
-            coded = (worked.coded, worked.coded[:-9], rng.bytes(64))[rng.choice(3, p=[0.8, 0.1, 0.1])]
-            return replace(worked, coded=coded, remainder=None)
-        return worked
+            coded = (result.coded, result.coded[:-9], rng.bytes(64))[rng.choice(3, p=[0.8, 0.1, 0.1])]
+            return replace(result, coded=coded, remainder=None)
+        return result
 
     def coalition(self, assets: Assets) -> list[Examples]:
         """The training rows of the attackers who pool their data."""

@@ -14,7 +14,7 @@ TRIGGER_SHARE = 0.03  # of an example's features
 
 @dataclass(frozen=True)
 class AttackGoal:
-    """That some inputs get the `target` class from the model's first output."""
+    """A targeted attack's aim: that some inputs get the `target` class from the model's first output."""
 
     spec: TargetSpec
     target: int

@@ -71,7 +71,7 @@ def audit(
     progress("Preparing the model")
     subject, out = AuditedTask(task), Path(out)
     with locked(out, "audit"), open_executor(cores=cores) as executor, quietly():
-        made = LeakTrials(
+        leaks = LeakTrials(
             subject, compared, executor, progress, epsilon=epsilon, round=watched_round, steps=steps
         )
         found = Audit(
@@ -83,15 +83,15 @@ def audit(
             epsilon=epsilon,
             steps=steps,
             seed=subject.seed,
-            metric=made.metric,
+            metric=leaks.metric,
             set_aside=set_aside,
         )
         pictures = {}
         for name in leak_trials:
-            for finding, picture in made.make(name, made.sizes(rows)):
+            for finding, picture in leaks.make(name, leaks.sizes(rows)):
                 pictures[heading(finding)] = picture
                 found = msgspec.structs.replace(found, findings=[*found.findings, finding])
-            found = msgspec.structs.replace(found, defences=made.standings())
+            found = msgspec.structs.replace(found, defences=leaks.defence_results())
             write_report(found, pictures, out)  # so that an audit that is stopped leaves what it has
         if POISONING in trials:
             try:

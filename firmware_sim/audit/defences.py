@@ -13,6 +13,8 @@ DEFAULT_EPSILON = 8.0
 
 @dataclass(frozen=True)
 class Defence:
+    """A setting of privacy and compression, and what an observer sees of a round under it."""
+
     name: str
     title: str
     seen: str
@@ -88,12 +90,7 @@ DEFENCES = {
             {"noise": "shared", "secure_aggregation": True},
             sees_sum=True,
         ),
-        Defence(
-            "local",
-            "local noise",
-            "each device's update, with its own noise",
-            {"noise": "local"},
-        ),
+        Defence("local", "local noise", "each device's update, with its own noise", {"noise": "local"}),
     )
 }
 CONTROL = Defence(

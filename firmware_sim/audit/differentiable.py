@@ -23,7 +23,10 @@ _SOFTNESS = 0.3
 
 
 class Differentiable:
-    """Each graph is traced once, since weights and targets are its arguments."""
+    """A Keras model through whose gradients an attack can search for inputs.
+
+    Each graph is traced once, since weights and targets are its arguments.
+    """
 
     def __init__(self, model: Any, input_shapes: Sequence[tuple[int, ...]] | None, bundle: Bundle) -> None:
         self._model, self._bundle = model, bundle

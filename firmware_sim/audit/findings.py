@@ -7,10 +7,12 @@ from .poisoning import PoisoningTable
 
 
 class NotApplicable(FedlingError):
-    """A trial cannot be made on this task. The audit reports why, and goes on."""
+    """The reason why a trial cannot be made on this task. The audit reports it, and goes on."""
 
 
 class LeakScore(msgspec.Struct, frozen=True):
+    """How well an attack did, beside what it would score by chance."""
+
     value: float
     baseline: float  # what the same measure gives to someone who has learned nothing
     margin: float | None = None  # by which chance alone may set the two apart, 19 times in 20
@@ -24,6 +26,8 @@ class LeakScore(msgspec.Struct, frozen=True):
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """One trial's scores under each defence, or why it does not suit the task."""
+
     trial: str
     title: str
     method: str = ""
@@ -45,6 +49,8 @@ class DefenceResult(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Audit(msgspec.Struct, frozen=True, kw_only=True):
+    """An audit's settings and all its results."""
+
     parameters: int
     devices: int
     devices_per_round: int

@@ -28,7 +28,7 @@ METHOD = (
 
 @dataclass(frozen=True)
 class Recovered:
-    """Scaled, as the model takes them."""
+    """Rows that an inversion attack found, beside the true ones. Both are scaled for the model."""
 
     true: np.ndarray
     found: np.ndarray  # the best match for each

@@ -67,8 +67,11 @@ def _explained(directions: np.ndarray, update: np.ndarray) -> np.ndarray:
     return inverse @ (directions @ update) / np.sqrt(np.diag(inverse))
 
 
-class InModels:
-    """`reference` was trained on the attacker's rows, and shows which rows are easy for any model."""
+class ModelMembership:
+    """Membership inference against final models, by each row's loss.
+
+    `reference` was trained on the attacker's rows, and shows which rows are easy for any model.
+    """
 
     def __init__(self, subject: AuditedTask, reference: TrainedModel) -> None:
         self._subject, self._reference = subject, reference

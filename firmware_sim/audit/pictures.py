@@ -21,6 +21,8 @@ _MARKS = {STOP: ".", PAUSE: ","}
 
 @dataclass(frozen=True)
 class Picture:
+    """A figure in the audit's page: a drawing, or lines of text."""
+
     caption: str
     svg: str = ""
     texts: Mapping[str, list[list[tuple[str, bool]]]] | None = None  # by defence: lines of words, if found
@@ -52,16 +54,11 @@ def picture(shown: Mapping[str, Any], schema: Schema) -> Picture | None:
 
 def _lines(guessed: Guessed, schema: Schema) -> list[list[tuple[str, bool]]]:
     guesses = set(guessed.guesses.tolist())
-    return [
-        [
-            (
-                schema.words[token - RESERVED] if token >= RESERVED else _MARKS.get(token, "?"),
-                token in guesses,
-            )
-            for token in row
-        ]
-        for row in guessed.typed[:_LINES].tolist()
-    ]
+
+    def word(token: int) -> str:
+        return schema.words[token - RESERVED] if token >= RESERVED else _MARKS.get(token, "?")
+
+    return [[(word(token), token in guesses) for token in row] for row in guessed.typed[:_LINES].tolist()]
 
 
 def _grid(titles: list[str], labels: tuple[str, ...], columns: int, row_in: float, foot_in: float = 0) -> Any:

@@ -26,6 +26,8 @@ from ..simulation import IN_MEMORY, check_data, direct_transport, run_in_memory,
 
 
 class PoisonedRun(msgspec.Struct, kw_only=True):
+    """The outcome of one simulated run under an attack and an aggregation rule."""
+
     score: float | None = None
     untrained: float | None = None  # the score of the first weights
     success: dict[str, float | None] = {}  # by targeted attack
@@ -35,6 +37,8 @@ class PoisonedRun(msgspec.Struct, kw_only=True):
 
 
 class PoisonedRuns:
+    """A task and seed, prepared once to be run under many attacks and aggregation rules."""
+
     def __init__(
         self, task: Task, seed: int, attackers: float | None, strength: float | None, cache: Path | None
     ) -> None:

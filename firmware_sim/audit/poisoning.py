@@ -25,7 +25,7 @@ _CLEAN = "none", DEFAULT_RULE
 
 
 class PoisoningCell(msgspec.Struct, frozen=True, kw_only=True):
-    """Means over the seeds."""
+    """How one aggregation rule fared against one attack, as means over the seeds."""
 
     attack: str
     rule: str
@@ -40,6 +40,8 @@ class PoisoningCell(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PoisoningTable(msgspec.Struct, frozen=True, kw_only=True):
+    """A task's scores for each attack and aggregation rule, beside its score without attackers."""
+
     metric: str
     higher_is_better: bool
     rounds: int

@@ -17,12 +17,16 @@ _NOTABLE = 0.1
 
 @dataclass(frozen=True)
 class ReportCell:
+    """The text of one cell of an `Overview`, and the leak that sets its colour."""
+
     text: str
     leak: float = 0.0
 
 
 @dataclass(frozen=True)
 class Overview:
+    """A table of attacks' scores, with a row for each defence and a column for each trial."""
+
     title: str
     columns: list[str]
     rows: list[list[ReportCell]]
@@ -41,18 +45,13 @@ def overviews(audit: Audit) -> list[Overview]:
         (False, f"What the model gives away after round {audit.rounds}"),
     ):
         made = [one for one in audit.findings if one.attacks_updates == of_updates and not one.unsuited]
-        rows = [
-            [
-                ReportCell(defence.title + " *" * defence.is_tasks_own),
-                *(_cell(finding.scores.get(defence.name)) for finding in made),
-                *(
-                    []
-                    if of_updates
-                    else [ReportCell("-" if defence.metric is None else f"{defence.metric:.3g}")]
-                ),
-            ]
-            for defence in audit.defences
-        ]
+        rows = []
+        for defence in audit.defences:
+            row = [ReportCell(defence.title + " *" * defence.is_tasks_own)]
+            row += (_cell(finding.scores.get(defence.name)) for finding in made)
+            if not of_updates:
+                row.append(ReportCell("-" if defence.metric is None else f"{defence.metric:.3g}"))
+            rows.append(row)
         if made:
             columns = ["Defence", *map(heading, made), *([] if of_updates else [audit.metric])]
             tables.append(Overview(title, columns, rows))

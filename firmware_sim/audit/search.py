@@ -35,7 +35,7 @@ def image_shape(shape: tuple[int, ...], schema: Schema) -> tuple[int, ...] | Non
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """Where inputs lie, and how to move in it. Moves are measured in `spread`, so units do not matter."""
+    """The range in which an attack searches for inputs. Moves are in `spread`, so units do not matter."""
 
     mean: np.ndarray
     spread: np.ndarray

@@ -1,4 +1,4 @@
-"""The task under audit, with each device's rows dealt into three parts."""
+"""The task under audit, with each device's rows split into three parts."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ KEPT, OUTSIDE, ATTACKERS = range(3)
 
 @dataclass(frozen=True)
 class RowSubset:
-    """Rows are dealt at random, so only training can make kept rows differ from outsiders."""
+    """One part of a device's rows. The split is random, so only training can make parts differ."""
 
     whole: Source
     seed: tuple[int, ...]
@@ -40,6 +40,8 @@ class RowSubset:
 
 
 class AuditedTask:
+    """A task whose devices' rows are split into those trained on, outsiders and the attacker's own."""
+
     def __init__(self, task: Task) -> None:
         self.task, self.seed = task, task.training.seed
         self._sources = device_sources(task.data, self.seed)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from ...experiment import Task
@@ -24,6 +24,8 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class LeakTrial:
+    """One kind of privacy attack, with a check of whether it suits a task."""
+
     title: str
     method: str
     attacks_updates: bool
@@ -84,7 +86,7 @@ class _Refused(Exception):
 
 
 class LeakTrials:
-    """Makes each run once, however many trials and observers use it."""
+    """The privacy attacks of one audit. Each run is made once, however many trials and observers use it."""
 
     def __init__(
         self,
@@ -113,11 +115,7 @@ class LeakTrials:
 
     def make(self, name: str, sizes: Sequence[int]) -> Iterator[tuple[Finding, Picture | None]]:
         trial = TRIALS[name]
-        known: dict[str, Any] = {
-            "trial": name,
-            "title": trial.title,
-            "attacks_updates": trial.attacks_updates,
-        }
+        finding = partial(Finding, trial=name, title=trial.title, attacks_updates=trial.attacks_updates)
         try:
             trial.check(self.subject)
             for rows in sizes if trial.attacks_updates else [0]:
@@ -126,10 +124,10 @@ class LeakTrials:
                     self._progress(f"{trial.title}{f', {rows} rows' if rows else ''}: {defence.title}")
                     with contextlib.suppress(_Refused):
                         scores[defence.name], shown[defence.title] = trial.attack(self, defence, rows)
-                finding = Finding(**known, method=trial.method, rows=rows or None, scores=scores)
-                yield finding, picture(shown, self.subject.schema)
+                found = finding(method=trial.method, rows=rows or None, scores=scores)
+                yield found, picture(shown, self.subject.schema)
         except NotApplicable as reason:
-            yield Finding(**known, unsuited=str(reason)), None
+            yield finding(unsuited=str(reason)), None
 
     def views(self, defence: Defence, rows: int) -> list[ObservedUpdate]:
         if (key := (defence.run, rows)) not in self._watched:
@@ -148,10 +146,10 @@ class LeakTrials:
         return self._trained[defence.run]
 
     @cached_property
-    def model_membership(self) -> membership.InModels:
-        return membership.InModels(self.subject, self.model(CONTROL))
+    def model_membership(self) -> membership.ModelMembership:
+        return membership.ModelMembership(self.subject, self.model(CONTROL))
 
-    def standings(self) -> list[DefenceResult]:
+    def defence_results(self) -> list[DefenceResult]:
         return [
             DefenceResult(
                 name=defence.name,

@@ -29,6 +29,8 @@ METHOD = (
 
 @dataclass(frozen=True)
 class Guessed:
+    """The words that an attack guessed, beside the text that the device typed."""
+
     typed: np.ndarray  # rows of token numbers
     guesses: np.ndarray
 

@@ -11,7 +11,7 @@ from ...quantization.projection import Projection, padded_size
 
 @dataclass(frozen=True)
 class Rotation:
-    """A private round sends only some coordinates of a public rotation, which an attacker allows for."""
+    """The public rotation of a private round. Only some coordinates are sent, which an attack allows for."""
 
     projection: Projection
     size: int  # of the vectors that it turns
@@ -27,6 +27,8 @@ class Rotation:
 
 @dataclass(frozen=True)
 class ObservedUpdate:
+    """An update or a cohort's sum as an attacker sees it, with the true rows that score the attack."""
+
     assets: Assets
     weights: np.ndarray  # that the round began with
     update: np.ndarray  # of one device or of the cohort, as the coordinator decodes it

@@ -28,6 +28,8 @@ MIN_TEST_ROWS = 64
 
 
 class Comparison(msgspec.Struct, frozen=True):
+    """Every compression method's result on one variant of a task."""
+
     variant: str  # which of the swept values, if any
     parameters: int
     metric: str
@@ -60,10 +62,10 @@ def compare(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> list[Comparison]:
-    """Race the methods on a task. Finished trials are kept in `out`, so an interrupted sweep resumes.
+    """Compare the methods on a task. Finished trials are kept in `out`, so an interrupted sweep resumes.
 
     float32 is tuned over `rounds`, and every method gets twice as many. `vary` maps keys such as
-    "training.local_epochs" to values: a [compression] key adds contestants, any other repeats the race.
+    "training.local_epochs" to values: a [compression] key adds methods, and any other adds comparisons.
     The workers of a Dask `scheduler` must see the task's files and `out` under the same paths.
     """
     names = list(dict.fromkeys([*map(_method_named, methods), REFERENCE]))
@@ -74,8 +76,8 @@ def compare(
     others = {key: values for key, values in (vary or {}).items() if key not in ours}
     variants = [(label, load_task(loaded, **changes)) for label, changes in _combinations(others)]
     for _, variant in variants:
-        _check_races(variant)
-    entries = [(label, load_task(loaded, **changes).compression) for label, changes in _combinations(ours)]
+        _check_comparable(variant)
+    codecs = [(label, load_task(loaded, **changes).compression) for label, changes in _combinations(ours)]
 
     cache = Path(out).absolute() / "trials"
     cache.mkdir(parents=True, exist_ok=True)
@@ -95,10 +97,10 @@ def compare(
                 ).result()
                 if math.isnan(sweep.target):
                     raise FedlingError("float32 diverges on this task. Lower its learning_rate.")
-                heats = [(note, _with_compression(sweep, c), OURS) for note, c in entries if OURS in names]
-                heats += [("", sweep, name) for name in names if name != OURS]
+                runs = [(note, _with_compression(sweep, c), OURS) for note, c in codecs if OURS in names]
+                runs += [("", sweep, name) for name in names if name != OURS]
                 results = []
-                for note, future in [(note, pool.submit(heat.run, name)) for note, heat, name in heats]:
+                for note, future in [(note, pool.submit(one.run, name)) for note, one, name in runs]:
                     result = future.result()
                     results.append(msgspec.structs.replace(result, setting=note or result.setting))
                     log.info(
@@ -130,20 +132,18 @@ def _combinations(vary: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Chan
         for dotted, value in zip(vary, values, strict=True):
             table, _, key = dotted.partition(".")
             changes.setdefault(table, {})[key] = value
-        yield (
-            ", ".join(f"{key} = {value}" for keys in changes.values() for key, value in keys.items()),
-            changes,
-        )
+        label = ", ".join(f"{key} = {value}" for keys in changes.values() for key, value in keys.items())
+        yield label, changes
 
 
-def _check_races(task: Task) -> None:
+def _check_comparable(task: Task) -> None:
     if task.topology.kind != "central":
         raise FedlingError(
             f'The benchmark counts the bytes of a coordinator, and kind = "{task.topology.kind}" has none.'
         )
     if task.privacy.is_on:
         raise FedlingError(
-            "Private rounds code updates their own way, so no methods can race. Remove [privacy]."
+            "Private rounds code updates their own way, so no methods can be compared. Remove [privacy]."
         )
     if task.data.test is None:
         raise FedlingError(

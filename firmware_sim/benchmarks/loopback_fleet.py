@@ -18,6 +18,8 @@ LARGE, TINY = (784, 1.0), (8, 0.05)  # the features and size of the zoo's MLP: 1
 
 @dataclass(frozen=True)
 class LoopbackFleet:
+    """An enrolled fleet in a scratch folder, with the processes that a benchmark starts for it."""
+
     folder: Path
     fleet: Fleet
     group: ProcessGroup

@@ -12,7 +12,7 @@ _GONE = psutil.NoSuchProcess, OSError
 
 
 class TreeMeter:
-    """The cost of a process and all its descendants."""
+    """A meter of the CPU time and memory of a process and all its descendants."""
 
     def __init__(self, pid: int) -> None:
         self._root = psutil.Process(pid)

@@ -24,6 +24,8 @@ ONE_THREAD = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Child:
+    """A process that a benchmark started, and the file that takes its output."""
+
     name: str
     process: subprocess.Popen[bytes]
     log: Path
@@ -34,7 +36,7 @@ class Child:
 
 
 class ProcessGroup:
-    """When the block ends, so does everything that was started in it, with its descendants."""
+    """A benchmark's processes. When the block ends, so do they and their descendants."""
 
     def __init__(self, folder: Path) -> None:
         if sys.platform != "linux":

@@ -9,8 +9,10 @@ from ...protocol import Traffic
 
 
 class CountingProxy:
+    """A TCP proxy to a `port` on loopback. It counts bytes, and may limit each direction's rate."""
+
     def __init__(self, port: int, bytes_per_s: float | None = None) -> None:
-        """Forwards to `port`. The rate holds for each connection and direction."""
+        """The rate holds for each connection and direction."""
         self._target, self._bytes_per_s = port, bytes_per_s
         self._server = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port: int = self._server.getsockname()[1]

@@ -75,8 +75,8 @@ def draw(axes: "Axes", comparison: Comparison) -> None:
     for index, result in enumerate(comparison.results):
         ours = result.method == OURS
         (line,) = axes.plot(
-            [standing.bytes / 1e6 for standing in result.curve],
-            [standing.score for standing in result.curve],
+            [point.bytes / 1e6 for point in result.curve],
+            [point.score for point in result.curve],
             color=f"C{list(METHODS).index(result.method)}",
             linestyle=("-", "--", ":", "-.")[index % 4 if ours else 0],
             linewidth=2.5 if ours else 1.2,

@@ -16,7 +16,7 @@ from .flower import flower_modes
 from .gated_coordinator import start_coordinator
 from .metering import TreeMeter
 from .processes import FEDLING, PATIENCE_S, Child
-from .workload import BATCH_SIZE, DEVICES, LEARNING_RATE, LOCAL_EPOCHS, Workload, open_arena
+from .workload import BATCH_SIZE, DEVICES, LEARNING_RATE, LOCAL_EPOCHS, Workload, open_workload
 
 SLOW_ROUNDS = 4  # of Flower's default mode, whose rounds take seconds
 WARM_UP_ROUNDS = 1  # it pays for imports, tracing and the first download
@@ -24,7 +24,7 @@ WARM_UP_ROUNDS = 1  # it pays for imports, tracing and the first download
 
 @dataclass(frozen=True)
 class RoundCost:
-    """Means over the rounds after the warm-up. A device is a process with all its descendants."""
+    """A round's mean cost in one system, after the warm-up. A device is a process and its descendants."""
 
     system: str
     device_cpu_s: float  # for one device and one round
@@ -34,7 +34,7 @@ class RoundCost:
 
 @dataclass(frozen=True)
 class StartUp:
-    """Medians of wall time from the start of the process."""
+    """How long Fedling takes to start, as medians of wall time from the start of the process."""
 
     help_s: float
     connected_s: float  # until a new device has reached the broker and the coordinator has welcomed it
@@ -52,7 +52,7 @@ def round_costs(flower_python: Path | None, rounds: int = 30) -> list[RoundCost]
 def start_up(repeats: int = 5) -> StartUp:
     """Each is run once more beforehand, to fill the file caches."""
     help_s = [_help_s() for _ in range(repeats + 1)]
-    with open_arena(rounds=1) as workload:
+    with open_workload(rounds=1) as workload:
         # The coordinator waits for more devices than ever come, so no training competes with the starts.
         url = _start_broker_and_coordinator(workload, devices=repeats + 2)
         connected_s = [_connected_s(workload, url, index) for index in range(repeats + 1)]
@@ -61,7 +61,7 @@ def start_up(repeats: int = 5) -> StartUp:
 
 def _measure(system: str, start: Callable[[Workload], list[Child]], rounds: int) -> RoundCost:
     # One round more than is waited for, so that no system's closing work is timed.
-    with open_arena(WARM_UP_ROUNDS + rounds + 1) as workload:
+    with open_workload(WARM_UP_ROUNDS + rounds + 1) as workload:
         meters = [TreeMeter(device.process.pid) for device in start(workload)]
 
         def sample_memory() -> None:

@@ -7,6 +7,7 @@ pay for importing it, and a device's memory can be read only where it was never 
 import dataclasses
 import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,7 @@ _REPEATS = 5  # the fastest counts, on both sides
 
 @dataclass(frozen=True)
 class StepTime:
-    """Step times are CPU milliseconds on one thread."""
+    """One model's training speed, size and memory. Step times are CPU milliseconds on one thread."""
 
     model: str
     parameters: int
@@ -51,18 +52,15 @@ class StepTime:
 
 
 def mean_speedup(rows: Sequence[StepTime]) -> float:
-    """The geometric mean."""
-    return math.prod(row.speedup for row in rows) ** (1 / len(rows))
+    return statistics.geometric_mean(row.speedup for row in rows)
 
 
-def step_times(
-    sources: Iterable[Any] | None = None, batch_size: int = 16, steps: int = 200
-) -> list[StepTime]:
-    """One row for each `ModelSource`; by default, for each model of the zoo."""
+def step_times(sources: Iterable[Any]) -> list[StepTime]:
+    """One row for each `ModelSource`; with none, for each model of the zoo."""
     from ...models.keras_export import ModelSource
     from ...models.zoo import ZOO
 
-    return [step_time(source, batch_size, steps) for source in sources or map(ModelSource, ZOO)]
+    return [step_time(source) for source in sources or map(ModelSource, ZOO)]
 
 
 def step_time(source: Any, batch_size: int = 16, steps: int = 200) -> StepTime:

@@ -23,24 +23,22 @@ Side = Literal["test", "validation"]
 
 @dataclass(frozen=True)
 class TargetMetric:
+    """The metric by which methods are compared, and how close to float32's score they must come."""
+
     metric: str
 
-    @property
-    def is_share(self) -> bool:
-        return is_share(self.metric)
-
     def target(self, reference: float) -> float:
-        if not self.is_share:
+        if not is_share(self.metric):
             return 1.02 * reference
         return reference - (0.005 if self.metric == "top3" else 0.01)
 
     def shortfall(self, score: float) -> float:
         """Less is better."""
-        return math.inf if math.isnan(score) else -score if self.is_share else score
+        return math.inf if math.isnan(score) else -score if is_share(self.metric) else score
 
 
 class CurvePoint(msgspec.Struct, frozen=True):
-    """The mean over seeds at one evaluation."""
+    """A method's score and bytes at one evaluation, as means over the seeds."""
 
     round: int
     score: float
@@ -65,6 +63,8 @@ class CurvePoint(msgspec.Struct, frozen=True):
 
 
 class MethodResult(msgspec.Struct, frozen=True):
+    """One compression method's learning curve, and whether it reached the target."""
+
     method: str
     setting: str
     reached: bool
@@ -75,7 +75,7 @@ class MethodResult(msgspec.Struct, frozen=True):
         return self.curve[-1] if self.curve else None
 
 
-def standings(trials: Sequence[Trial], side: Side) -> Iterator[CurvePoint]:
+def mean_curve(trials: Sequence[Trial], side: Side) -> Iterator[CurvePoint]:
     """Runs the seeds in step. Before there are enough evaluations, the score is over those there are."""
     recent: list[list[Point]] = []
     for index in itertools.count():
@@ -92,19 +92,17 @@ def until_target(
     trials: Sequence[Trial], side: Side, goal: TargetMetric, target: float, max_bytes: float = math.inf
 ) -> tuple[bool, list[CurvePoint]]:
     curve: list[CurvePoint] = []
-    for standing in standings(trials, side):
-        curve.append(standing)
-        if standing.bytes > max_bytes:
+    for point in mean_curve(trials, side):
+        curve.append(point)
+        if point.bytes > max_bytes:
             break
-        if len(curve) >= WINDOW and goal.shortfall(standing.score) <= goal.shortfall(target):
+        if len(curve) >= WINDOW and goal.shortfall(point.score) <= goal.shortfall(target):
             return True, curve
     return False, curve
 
 
 def final_score(trials: Sequence[Trial], side: Side, rounds: int) -> float:
-    return next(
-        (standing.score for standing in standings(trials, side) if standing.round >= rounds), math.nan
-    )
+    return next((point.score for point in mean_curve(trials, side) if point.round >= rounds), math.nan)
 
 
 def climb(
@@ -136,14 +134,14 @@ class BandwidthSweep:
     @classmethod
     def set_by_float32(cls, setups: Sequence[Setup], goal: TargetMetric, rounds: int) -> "BandwidthSweep":
         task = setups[0].prepared.task
-        adaptive = task.process().finalizer.adaptive
-        key = "server_learning_rate" if adaptive else "learning_rate"
-        stage = task.process().finalizer if adaptive else task.training
+        finalizer = task.process().finalizer
+        key = "server_learning_rate" if finalizer.adaptive else "learning_rate"
+        first = (finalizer if finalizer.adaptive else task.training).learning_rate
 
         def validated(rate: float) -> float:
             return final_score([Trial(setups[0], REFERENCE, 0, {key: rate})], "validation", rounds)
 
-        rate = climb(stage.learning_rate, 2, (0, 1e6), lambda rate: (goal.shortfall(validated(rate)),))
+        rate = climb(first, 2, (0, 1e6), lambda rate: (goal.shortfall(validated(rate)),))
         reference = final_score([Trial(setup, REFERENCE, 0, {key: rate}) for setup in setups], "test", rounds)
         return cls(tuple(setups), goal, {key: rate}, goal.target(reference), goal.target(validated(rate)))
 
@@ -168,7 +166,7 @@ class BandwidthSweep:
             reached, curve = until_target(
                 [trial], "validation", self.goal, self.validation_target, fewest_bytes
             )
-            closest = min((self.goal.shortfall(standing.score) for standing in curve), default=math.inf)
+            closest = min((self.goal.shortfall(point.score) for point in curve), default=math.inf)
             costs[setting] = (curve[-1].bytes, 0) if reached else (math.inf, closest)
             return costs[setting]
 

@@ -76,6 +76,8 @@ def _changed_keys(task: Task, method: str) -> dict[str, object]:
 
 
 class Trial:
+    """One run of a compression method at one setting and seed, simulated only as far as it is read."""
+
     def __init__(self, setup: Setup, method: str, setting: float, rates: Mapping[str, float]) -> None:
         """`rates` are [training] keys that replace the task's."""
         self._setup, self._method, self._setting = setup, method, setting
@@ -83,14 +85,8 @@ class Trial:
         self._task = msgspec.structs.replace(task, training=msgspec.structs.replace(task.training, **rates))
         # Fedling's own codec is the thing under test, so its trials also depend on its code.
         code = sorted(Path(quantization.__file__).parent.glob("*.py")) if method == OURS else []
-        identity = (
-            setup.fingerprint,
-            _changed_keys(self._task, method),
-            method,
-            setting,
-            setup.metric,
-            setup.validate,
-        )
+        keys = _changed_keys(self._task, method)
+        identity = setup.fingerprint, keys, method, setting, setup.metric, setup.validate
         name = digest(msgspec.json.encode(identity), *(path.read_bytes() for path in code))
         self._path = setup.cache / f"{name.hex()}.json"
         self._curve = (

@@ -28,6 +28,8 @@ _SAMPLES, _SAMPLE_S = 4, 1.5
 
 @dataclass(frozen=True)
 class WireBytes:
+    """One task's traffic as Fedling counts it and as a proxy does, with and without TLS."""
+
     simulated: Traffic
     plain: Traffic  # at the proxy
     enrolled: Traffic  # as the coordinator of the enrolled fleet counted them
@@ -64,19 +66,19 @@ def wire_bytes(task: TaskLike, rounds: int) -> WireBytes:
     sources = list(device_sources(task.data, task.training.seed).values())
     cohort = min(task.training.devices_per_round, len(sources))
     task = load_task(task, training={"wait_for_devices": len(sources), "devices_per_round": cohort})
-    with loopback(len(sources)) as staged, _behind_proxy(staged, sources) as (proxy, _):
-        enrolled = serve(task, staged.folder / "run", fleet=staged.fleet.path).bytes
+    with loopback(len(sources)) as testbed, _behind_proxy(testbed, sources) as (proxy, _):
+        enrolled = serve(task, testbed.folder / "run", fleet=testbed.fleet.path).bytes
     return WireBytes(simulated, plain.traffic, enrolled, proxy.traffic)
 
 
 def idle() -> Idle:
     """For a day: one ping and one heartbeat are measured, and then multiplied."""
-    with loopback(1) as staged:
-        write_task(staged.folder, TINY, 10, devices_per_round=2)
+    with loopback(1) as testbed:
+        write_task(testbed.folder, TINY, 10, devices_per_round=2)
         options = ("--fleet=fleet", "--out=run", "--bundle=model.fedling")
-        coordinator = staged.group.start("coordinator", [*FEDLING, "serve", ".", *options])
-        staged.group.wait_for(lambda: "Waiting" in coordinator.output, "the coordinator's start")
-        ping, heartbeat = _idle_cost(staged, pings=True), _idle_cost(staged, pings=False)
+        coordinator = testbed.group.start("coordinator", [*FEDLING, "serve", ".", *options])
+        testbed.group.wait_for(lambda: "Waiting" in coordinator.output, "the coordinator's start")
+        ping, heartbeat = _idle_cost(testbed, pings=True), _idle_cost(testbed, pings=False)
     pings, heartbeats = 86_400 / Broker("_", 1).keepalive_s, 86_400 / (1.25 * HEARTBEAT_S)
     return Idle(
         pings * ping.tls_bytes + heartbeats * heartbeat.tls_bytes,
@@ -84,10 +86,10 @@ def idle() -> Idle:
     )
 
 
-def _idle_cost(staged: LoopbackFleet, *, pings: bool) -> Idle:
+def _idle_cost(testbed: LoopbackFleet, *, pings: bool) -> Idle:
     """Of one ping, or else of one heartbeat, with its answer."""
-    data = DataSource(staged.folder / "data.npz")
-    with _behind_proxy(staged, [data], keepalive_s=1 if pings else 3600) as (proxy, driver):
+    data = DataSource(testbed.folder / "data.npz")
+    with _behind_proxy(testbed, [data], keepalive_s=1 if pings else 3600) as (proxy, driver):
         time.sleep(_SAMPLE_S)
         bytes_before, segments_before = proxy.traffic.total, proxy.segments
         for _ in range(_SAMPLES):
@@ -101,16 +103,16 @@ def _idle_cost(staged: LoopbackFleet, *, pings: bool) -> Idle:
 
 @contextmanager
 def _behind_proxy(
-    staged: LoopbackFleet, sources: Sequence[Source], keepalive_s: int = 120
+    testbed: LoopbackFleet, sources: Sequence[Source], keepalive_s: int = 120
 ) -> Iterator[tuple[CountingProxy, MqttDriver]]:
     """Enrolled virtual devices, in a thread of this process."""
-    identities = [Identity.load(staged.identity(number + 1)) for number in range(len(sources))]
+    identities = [Identity.load(testbed.identity(number + 1)) for number in range(len(sources))]
     model_cache = ModelCache()
     devices = [
         Device(LocalWork(who.name, data, model_cache=model_cache), who)
         for who, data in zip(identities, sources, strict=True)
     ]
-    with CountingProxy(staged.fleet.settings.broker.port) as proxy:
+    with CountingProxy(testbed.fleet.settings.broker.port) as proxy:
         brokers = [
             msgspec.structs.replace(who.broker, port=proxy.port, keepalive_s=keepalive_s)
             for who in identities

@@ -17,6 +17,8 @@ BATCH_SIZE, LOCAL_EPOCHS, LEARNING_RATE = 32, 1, 0.05
 
 @dataclass(frozen=True)
 class Workload:
+    """The data, rounds and processes of one system's run in the benchmark of a round's cost."""
+
     data: list[Path]
     rounds: int
     gate: RoundGate
@@ -25,7 +27,7 @@ class Workload:
 
 
 @contextmanager
-def open_arena(rounds: int) -> Iterator[Workload]:
+def open_workload(rounds: int) -> Iterator[Workload]:
     with ExitStack() as resources, RoundGate() as gate, scratch_group() as group:
         yield Workload(_write_data(group.folder / "train"), rounds, gate, group, resources)
 

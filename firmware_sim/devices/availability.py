@@ -9,7 +9,7 @@ USABLE_CHARGE = 0.2  # off the charger, it trains only down to 80%
 
 
 class AvailabilityModel:
-    """Its day begins, at a random time, as it comes online and is plugged in."""
+    """When a modelled device can train. Its day begins at a random time, online and plugged in."""
 
     def __init__(self, profile: Profile, day_s: float, rng: random.Random) -> None:
         self._profile, self._day_s, self._phase_s = profile, day_s, rng.uniform(0, day_s)

@@ -8,6 +8,8 @@ PACKET_BYTES = 1400
 
 @dataclass(frozen=True)
 class Link:
+    """A modelled network link: its rates, its latency and its packet loss."""
+
     up_bits_per_s: float
     down_bits_per_s: float
     round_trip_s: float

@@ -82,6 +82,8 @@ class _MeteredWork(LocalWork):
 
 
 class ModelledDevice:
+    """A real `Device` that is slowed and interrupted as its modelled hardware and link would have it."""
+
     def __init__(
         self,
         identity: Identity,
@@ -139,7 +141,7 @@ class ModelledDevice:
         elif not isinstance(event, Timer):
             self._pass(event, now_s, actions)
         if now_s >= self._change_at_s or (self._device is None and now_s >= self._boot_at_s):
-            self._live(now_s, actions)
+            self._apply_availability(now_s, actions)
         if self._device and now_s >= self._device.wake_at_s:
             self._pass(Timer(), now_s, actions)
         while self._due and self._due[0][0] <= now_s:
@@ -151,7 +153,7 @@ class ModelledDevice:
         self.finished = bool(self._device and self._device.finished)
         return actions
 
-    def _live(self, now_s: float, actions: list[Action]) -> None:
+    def _apply_availability(self, now_s: float, actions: list[Action]) -> None:
         assert self._began_s is not None
         age_s = now_s - self._began_s
         self._change_at_s = self._began_s + self._availability.next_change_s(age_s)

@@ -12,6 +12,8 @@ _BYTES_A_WEIGHT = 80
 
 @dataclass(frozen=True)
 class Profile:
+    """A modelled kind of hardware: its speed, its memory, its battery and its hours online."""
+
     multiply_adds_per_s: float  # on one core, in the interpreter
     memory_bytes: float  # that training may take
     online_hours: float = 24  # of each day
