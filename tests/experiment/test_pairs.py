@@ -1,28 +1,29 @@
-"""Every pair of features either trains, or is refused with the reason when the task is loaded."""
+"""Every pair of features either learns, or is refused with the reason when the task is loaded."""
 
 import itertools
-import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedling.experiment import load_task
 from fedling.firmware_sim import simulate
 from fedling.foundation import FedlingError
-from support.fleets import write_task
+from fedling.models import TfliteModel
 
+DEVICES = 8  # the fewest among which the sums behind `standardize` are bounded against a liar
 ON_DEVICES = {"test": None, "holdout": 0.25}
 FEATURES = {
     "masks": {"privacy": {"secure_aggregation": True}},
     "encryption": {"privacy": {"key_holder": "d1"}},
-    "central noise": {"privacy": {"epsilon": 50}},
-    "local noise": {"privacy": {"epsilon": 50, "noise": "local"}},
+    "central noise": {"privacy": {"epsilon": 100}},  # with masks, the devices each add a share of it
+    "local noise": {"privacy": {"epsilon": 100, "noise": "local"}},
     "gossip": {"topology": {"kind": "gossip"}},
     "robust rule": {"aggregation": {"rule": "foolsgold_krum"}},
     "median": {"aggregation": {"rule": "median"}},
-    "attackers": {"simulation": {"attack": "label_flip", "attackers": 0.2}},
-    "garbage": {"simulation": {"attack": "garbage", "attackers": 0.2}},
+    "attackers": {"simulation": {"attack": "label_flip", "attackers": 1 / DEVICES}},
+    "garbage": {"simulation": {"attack": "garbage", "attackers": 1 / DEVICES}},
     "fedsgd": {"training": {"algorithm": "fedsgd"}},
     "fedprox": {"training": {"proximal": 0.1}},
     "own algorithm": {"training": {"algorithm": "q_fair.py:q_fair"}},
@@ -41,27 +42,157 @@ FEATURES = {
     "modelled": {"simulation": {"hardware": "pi-4", "links": "3g", "lost_messages": 0.05}},
 }
 
+# No task has both of these: they are two values of one key, or one includes the other.
+NOT_PAIRS = [
+    ("central noise", "local noise"),
+    ("robust rule", "median"),
+    ("attackers", "garbage"),
+    ("fedsgd", "own algorithm"),
+    ("clusters", "no test file"),
+    ("personal", "no test file"),
+]
+
+NOISY = ["central noise", "local noise"]
+PRIVATE = ["masks", "encryption", *NOISY]
+ROBUST = ["robust rule", "median"]
+# Each feature on the left is refused with each in the middle, in a message that has the words on the right.
+REFUSALS = [
+    (["masks"], ["encryption"], "two ways to hide"),
+    (PRIVATE, [*ROBUST, "agnostic", "clusters"], "each device's own result"),
+    (PRIVATE, ["gossip"], "whole models"),
+    (PRIVATE, ["buffer"], "one cohort"),
+    (PRIVATE, ["dropout"], "shared rotation"),
+    (PRIVATE, ["budget"], "one size of update"),
+    (NOISY, ["own algorithm"], "no known bound"),
+    (NOISY, ["wait_for"], "displace"),
+    (NOISY, ["personal"], "from round to round"),
+    (["gossip"], ["own algorithm", "agnostic", "buffer", "wait_for"], "coordinator's work"),
+    (["gossip"], ["clusters", "dropout", "budget"], "coordinator's work"),
+    (["gossip"], ["adam"], "no server"),
+    (["gossip"], ["personal"], "whole models"),
+    (["gossip"], ["no wire"], "only by messages"),
+    (["gossip"], ["modelled"], "coordinator's devices"),
+    (ROBUST, ["agnostic"], "unusual devices"),
+    (["fedsgd"], ["fedprox"], "one step"),
+    (["own algorithm"], ["buffer"], "late answer"),
+    (["buffer"], ["wait_for"], "buffer is full"),
+    (["buffer"], ["clusters"], "one model"),
+    (["buffer"], ["dropout"], "earlier sub-model"),
+    (["buffer"], ["budget"], "spans rounds"),
+    (["buffer"], ["no wire"], "no device is late"),
+    (["personal"], ["dropout"], "missing units"),
+    (["float32"], ["dropout", "budget"], 'belongs to preset = "auto"'),
+    (["budget"], ["no wire"], "counts messages"),
+    (["no wire"], ["modelled"], "act on messages"),
+]
+REFUSED = {pair: words for left, right, words in REFUSALS for pair in itertools.product(left, right)}
+ALL_PAIRS = list(itertools.combinations(FEATURES, 2))
+ACCEPTED = [pair for pair in ALL_PAIRS if pair not in REFUSED and pair not in NOT_PAIRS]
+
+# Each class is a cloud around its own centre, so far from the others that a trained model gets nearly every
+# row right. The classes are equally common, so the majority class scores 1/6. An untrained model may get a
+# whole cloud or two right by luck. To pass the bar, a model must know at least five of the six.
+CLASSES, BAR = 6, 0.75
+CENTRES = np.tile(2 * np.eye(CLASSES), 2)
+ROUNDS, NOISY_ROUNDS = 3, 10  # noise comes with a short clip, and so with short steps
+
+# One attacker may or may not undo a given round, so only the fault is expected to fail every time.
+UNDEFENDED = pytest.mark.xfail(reason="poisoning under a hidden sum; see docs/threat-model.md", strict=False)
+KNOWN_NOT_TO_LEARN = {
+    ("masks", "garbage"): UNDEFENDED,
+    ("encryption", "garbage"): UNDEFENDED,
+    ("robust rule", "attackers"): pytest.mark.xfail(
+        reason="a fault: where honest updates are much alike, FoolsGold trusts only the attacker, "
+        "Krum leaves that one out, and the model never moves",
+        strict=True,
+    ),
+}
+
+
+def labelled_rows(count, seed):
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(count) % CLASSES
+    return {"x": rng.normal(CENTRES[y], 0.4).astype(np.float32), "y": y}
+
+
+TEST_ROWS = labelled_rows(300, seed=DEVICES)
+
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
-    task = write_task(tmp_path_factory.mktemp("pairs") / "task", devices=6, rounds=3)
-    shutil.copy(Path(__file__).parents[2] / "examples/own_algorithm/q_fair.py", task.parent)
-    return task
+    folder = tmp_path_factory.mktemp("pairs")
+    (folder / "train").mkdir()
+    for index in range(DEVICES):
+        np.savez(folder / "train" / f"d{index}.npz", **labelled_rows(96 + 6 * index, seed=index))
+    np.savez(folder / "test.npz", **TEST_ROWS)
+    shutil.copy(Path(__file__).parents[2] / "examples/own_algorithm/q_fair.py", folder)
+    (folder / "task.toml").write_text(
+        '[model]\nsource = "mlp"\nsize = 0.5\n[data]\ntrain = "train"\ntest = "test.npz"\n'
+        f"[training]\ndevices_per_round = {DEVICES}\nlearning_rate = 0.4\n"
+    )
+    return folder / "task.toml"
+
+
+@pytest.fixture(scope="module")
+def alone(task):
+    return {name: load_task(task, **changes) for name, changes in FEATURES.items()}
+
+
+def both(pair):
+    first, second = (FEATURES[name] for name in pair)
+    return {table: first.get(table, {}) | second.get(table, {}) for table in first | second}
+
+
+def accuracy_of_finished_model(run):
+    (scores,) = TfliteModel(run / "model.tflite").predict(TEST_ROWS["x"])
+    return np.mean(scores.argmax(axis=1) == TEST_ROWS["y"])
+
+
+def test_a_pair_is_left_out_only_if_it_is_the_same_task_as_one_of_its_features():
+    assert {pair for pair in ALL_PAIRS if both(pair) in map(FEATURES.get, pair)} == set(NOT_PAIRS)
+
+
+@pytest.mark.parametrize("pair", REFUSED, ids=" + ".join)
+def test_a_pair_in_the_table_is_refused_at_load_with_its_reason(task, pair):
+    with pytest.raises(FedlingError, match=REFUSED[pair]):
+        load_task(task, **both(pair))
+
+
+@pytest.mark.parametrize("pair", ACCEPTED, ids=" + ".join)
+def test_any_other_pair_loads_and_differs_from_each_feature_alone(task, alone, pair):
+    assert load_task(task, **both(pair)) not in map(alone.get, pair)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pair", list(itertools.combinations(FEATURES, 2)), ids=" + ".join)
-def test_a_pair_trains_or_is_refused_at_load(task, tmp_path, monkeypatch, pair):
-    # The finished files do not depend on the features, and would take most of the time.
-    monkeypatch.setattr(
-        "fedling.experiment.finishing.final_files", lambda *_, **__: {"model.int8.tflite": b""}
-    )
-    monkeypatch.setattr("fedling.experiment.finishing.tflite_metrics", lambda *_: {})
-    first, second = (FEATURES[name] for name in pair)
-    try:
-        loaded = load_task(task, **{key: first.get(key, {}) | second.get(key, {}) for key in first | second})
-    except FedlingError as refusal:
-        assert "cannot be used with" in str(refusal) or "belongs to" in str(refusal)
-        return
-    summary = simulate(loaded, tmp_path / "run", cores=1)
-    assert summary.rounds == 3 and math.isfinite(summary.metrics["loss"])
+@pytest.mark.parametrize("pair", ACCEPTED, ids=" + ".join)
+def test_an_accepted_pair_learns(task, tmp_path, monkeypatch, request, pair):
+    is_noisy = pair[0] in NOISY or pair[1] in NOISY
+    # The run's own score will do, unless it has noise added or devices could earn it by training alone.
+    score_is_noisy = is_noisy and "no test file" in pair
+    needs_model = score_is_noisy or "personal" in pair
+    if not needs_model:  # the finished files would take most of the time
+        monkeypatch.setattr(
+            "fedling.experiment.finishing.final_files", lambda *_, **__: {"model.int8.tflite": b""}
+        )
+        monkeypatch.setattr("fedling.experiment.finishing.tflite_metrics", lambda *_: {})
+    changes, rounds = both(pair), NOISY_ROUNDS if is_noisy else ROUNDS
+    if pair == ("local noise", "adam"):  # Adam's steps have a fixed length, and most of each is then noise
+        rounds *= 2
+    changes["training"] = changes.get("training", {}) | {"rounds": rounds}
+    summary = simulate(load_task(task, **changes), tmp_path / "run", cores=1)
+    assert summary.rounds == rounds and np.isfinite(summary.metrics["loss"])
+
+    if pair in KNOWN_NOT_TO_LEARN:  # marked only now, so that the run must still finish
+        request.applymarker(KNOWN_NOT_TO_LEARN[pair])
+    if not score_is_noisy:
+        assert summary.metrics["accuracy"] > BAR
+    if needs_model:
+        assert accuracy_of_finished_model(tmp_path / "run") > BAR
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", [{}, ON_DEVICES, {"standardize": True}], ids=["test", "holdout", "scaled"])
+def test_the_untrained_model_is_far_below_the_bar(task, tmp_path, data):
+    frozen = load_task(task, data=data, training={"rounds": 1, "learning_rate": 1e-9})
+    summary = simulate(frozen, tmp_path / "run", cores=1)
+    assert max(summary.metrics["accuracy"], accuracy_of_finished_model(tmp_path / "run")) < BAR / 2
