@@ -27,6 +27,8 @@ from ..virtual_network import IN_MEMORY
 
 
 class PoisonedRun(msgspec.Struct, kw_only=True):
+    """The outcome of one simulated run under an attack and an aggregation rule."""
+
     score: float | None = None
     untrained: float | None = None  # the score of the first weights
     success: dict[str, float | None] = {}  # by targeted attack
@@ -36,6 +38,8 @@ class PoisonedRun(msgspec.Struct, kw_only=True):
 
 
 class PoisonedRuns:
+    """A task and seed, prepared once to be run under many attacks and aggregation rules."""
+
     def __init__(
         self, task: Task, seed: int, attackers: float | None, strength: float | None, cache: Path | None
     ) -> None:
