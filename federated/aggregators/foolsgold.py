@@ -24,8 +24,7 @@ def foolsgold(cohort: CohortUpdates) -> Verdict:
     for name, update in zip(cohort.names, cohort.updates, strict=True):
         histories[name] = histories.pop(name, 0) + unit(sketch_of(update))
     histories = dict(list(histories.items())[-max(REMEMBERED, len(cohort.names)) :])
-    directions = np.array([unit(history) for history in histories.values()])
-    trust = _trust(directions)[-len(cohort.names) :]
+    trust = _trust(histories)[-len(cohort.names) :]
     if not trust.any():  # all of this cohort are Sybils, so the model stays as it is
         return Verdict(np.ones(len(trust)), _still(cohort), histories)
     return Verdict(trust, memory=histories)
@@ -37,6 +36,9 @@ def foolsgold_krum(cohort: CohortUpdates, share: float) -> Verdict:
     # Gross outliers go first, while honest devices that FoolsGold doubts for being alike still outvote them.
     near = multi_krum(cohort, share, SPARED_AT_FIRST).trust > 0
     kept = np.flatnonzero(near & (verdict.trust >= verdict.trust.max() / 2))
+    if not len(kept) and np.mean(_trust(verdict.memory) >= 0.5) <= share:
+        # It trusts no more of the fleet than may be lying: honest devices are alike, so Krum decides alone.
+        return Verdict(multi_krum(cohort, share, SPARED).trust, memory=verdict.memory)
     if not len(kept):
         return replace(verdict, trust=np.ones(len(near)), update=_still(cohort))
     rest = replace(
@@ -54,8 +56,9 @@ def _still(cohort: CohortUpdates) -> np.ndarray:
     return np.zeros(cohort.layout.size + cohort.layout.state_size)
 
 
-def _trust(directions: np.ndarray) -> np.ndarray:
+def _trust(histories: dict[str, np.ndarray]) -> np.ndarray:
     """The paper's Algorithm 1, but for the scale."""
+    directions = np.array([unit(history) for history in histories.values()])
     alike = np.clip(directions @ directions.T, 0, 1)
     np.fill_diagonal(alike, 0)
     most = alike.max(axis=1)

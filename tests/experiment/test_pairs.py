@@ -96,17 +96,8 @@ CLASSES, BAR = 6, 0.75
 CENTRES = np.tile(2 * np.eye(CLASSES), 2)
 ROUNDS, NOISY_ROUNDS = 3, 10  # noise comes with a short clip, and so with short steps
 
-# One attacker may or may not undo a given round, so only the fault is expected to fail every time.
-UNDEFENDED = pytest.mark.xfail(reason="poisoning under a hidden sum; see docs/threat-model.md", strict=False)
-KNOWN_NOT_TO_LEARN = {
-    ("masks", "garbage"): UNDEFENDED,
-    ("encryption", "garbage"): UNDEFENDED,
-    ("robust rule", "attackers"): pytest.mark.xfail(
-        reason="a fault: where honest updates are much alike, FoolsGold trusts only the attacker, "
-        "Krum leaves that one out, and the model never moves",
-        strict=True,
-    ),
-}
+# Nothing sees a garbage update inside a hidden sum, as docs/threat-model.md says. Such a run must still end.
+UNDEFENDED = [("masks", "garbage"), ("encryption", "garbage")]
 
 
 def labelled_rows(count, seed):
@@ -165,7 +156,7 @@ def test_any_other_pair_loads_and_differs_from_each_feature_alone(task, alone, p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", ACCEPTED, ids=" + ".join)
-def test_an_accepted_pair_learns(task, tmp_path, monkeypatch, request, pair):
+def test_an_accepted_pair_learns(task, tmp_path, monkeypatch, pair):
     is_noisy = pair[0] in NOISY or pair[1] in NOISY
     # The run's own score will do, unless it has noise added or devices could earn it by training alone.
     score_is_noisy = is_noisy and "no test file" in pair
@@ -181,9 +172,8 @@ def test_an_accepted_pair_learns(task, tmp_path, monkeypatch, request, pair):
     changes["training"] = changes.get("training", {}) | {"rounds": rounds}
     summary = simulate(load_task(task, **changes), tmp_path / "run", cores=1)
     assert summary.rounds == rounds and np.isfinite(summary.metrics["loss"])
-
-    if pair in KNOWN_NOT_TO_LEARN:  # marked only now, so that the run must still finish
-        request.applymarker(KNOWN_NOT_TO_LEARN[pair])
+    if pair in UNDEFENDED:
+        return
     if not score_is_noisy:
         assert summary.metrics["accuracy"] > BAR
     if needs_model:
