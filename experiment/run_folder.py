@@ -1,5 +1,6 @@
 """A run on disk: its checkpoint, its history and its summary."""
 
+import builtins
 import contextlib
 import os
 import shutil
@@ -52,9 +53,9 @@ class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
-    run: bytes
+    run: builtins.bytes  # the field `bytes` hides the type
     fingerprint: dict[str, str]
-    assets: tuple[bytes, ...]
+    assets: tuple[builtins.bytes, ...]
     scaled: bool = False
     delivered: bool = False  # its model went to all devices that were online
     rolled_back: bool = False  # and devices have yet to be told

@@ -23,7 +23,7 @@ ZERO_ORIGIN = b"\xc0"  # MessagePack's nil
 class _Origin(msgspec.Struct, array_like=True):
     seed: bytes
     drawn: dict[int, tuple[float, float]]  # by tensor: its centre and its half-width
-    steps: steps.Differences
+    step_differences: steps.Differences
     levels: bytes
 
 
@@ -71,7 +71,7 @@ def decode_origin(coded: bytes, layout: Layout) -> np.ndarray:
         return np.zeros(layout.size, np.float32)
     origin = unpack(_ORIGIN, coded)
     weights = entropy_coding.decode(origin.levels, layout.size).to_dense(layout.size).astype(np.float32)
-    weights *= layout.spread(steps.sizes_of(steps.from_differences(origin.steps, layout)))
+    weights *= layout.spread(steps.sizes_of(steps.from_differences(origin.step_differences, layout)))
     for tensor, (centre, half_width) in origin.drawn.items():
         if not 0 <= tensor < len(layout.shapes):
             raise Refusal("its first weights are for another model")
