@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 import ssl
-from typing import Annotated, Any, Literal, cast
+from typing import IO, Annotated, Any, Literal, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -78,7 +78,7 @@ class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
                 context.load_default_certs()
             if self.login.certificate:
                 # ssl reads keys only from files, and this one is never on a disk.
-                with os.fdopen(os.memfd_create("login"), "w") as file:
+                with _file_in_memory() as file:
                     print(self.login.certificate, self.login.private_key, sep="\n", file=file, flush=True)
                     context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         except (ssl.SSLError, TypeError):
@@ -128,3 +128,11 @@ class Broker(msgspec.Struct, frozen=True, omit_defaults=True):
                 "`fedling fleet init` sets up a real fleet."
             )
         return broker
+
+
+def _file_in_memory() -> IO[str]:
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("login"), "w")
+    import tempfile  # for Pythons that were built for an old C library, such as conda's
+
+    return tempfile.TemporaryFile("w", dir="/dev/shm")
