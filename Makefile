@@ -24,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fedling needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "Fedling needs Python 3.11 to 3.14. Name one, as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
@@ -35,7 +35,7 @@ $(BIN)/pip:
 # The interpreter of 32-bit Raspberry Pi OS. Its wheels end at Python 3.11; without it, its tests skip.
 .venv-tflite/.ready: pyproject.toml constraints.txt
 	rm -rf .venv-tflite
-	if [ "$$(uname)" = Linux ] && python3.11 -m venv .venv-tflite; then \
+	if [ "$$(uname)" = Linux ] && python=$$(.ci/python 3.11) && "$$python" -m venv .venv-tflite; then \
 		.venv-tflite/bin/python $(PIP_INSTALL) tflite-runtime==2.14.0 numpy==1.26.4 && \
 		.venv-tflite/bin/python $(PIP_INSTALL) --constraint constraints.txt click cryptography msgspec paho-mqtt && \
 		.venv-tflite/bin/python $(PIP_INSTALL) --no-deps --editable . ; \

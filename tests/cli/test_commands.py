@@ -41,11 +41,12 @@ def test_help_and_the_device_import_nothing_heavy(statement, unwanted):
 def test_every_package_of_an_extra_is_traced_back_to_it():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     packages_of = importlib.metadata.packages_distributions()
+    always = {"fedling", *(Requirement(one).name for one in project["dependencies"])}
     for extra in project["optional-dependencies"].keys() - {"dev"}:
         required = map(Requirement, project["optional-dependencies"][extra])
         names = {canonicalize_name(one.name) for one in required if not one.marker or one.marker.evaluate()}
         traced = {canonicalize_name(name) for module in EXTRAS[extra] for name in packages_of[module]}
-        assert traced == names - {"fedling"}
+        assert traced == names - always
 
 
 def test_a_device_install_names_an_extra_that_is_enough_to_simulate(task, tmp_path, start):
