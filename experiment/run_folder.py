@@ -1,5 +1,6 @@
 """A run on disk: its checkpoint, its history and its summary."""
 
+import builtins
 import contextlib
 import os
 import shutil
@@ -68,7 +69,7 @@ class Resumable(msgspec.Struct, frozen=True, kw_only=True):
 class Checkpoint(Resumable, frozen=True, kw_only=True):
     """All that a run needs to go on from its last finished round."""
 
-    assets: tuple[bytes, ...]
+    assets: tuple[builtins.bytes, ...]  # the field `bytes` hides the type
     scaled: bool = False
     delivered: bool = False  # its model went to all devices that were online
     rolled_back: bool = False  # and devices have yet to be told
