@@ -21,7 +21,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from fedling.coordinator import serve
-from fedling.edge_client.state import StateFolder
+from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import load_task
 from fedling.firmware_sim import bigram_baseline, demo_task, simulate
 from support.fleets import write_task
