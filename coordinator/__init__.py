@@ -1,4 +1,4 @@
-"""The server's side. `serving.py` starts a run, `training.py` leads it, and `rounds.py` runs a round."""
+"""The server's side of a run. `docs/architecture.md` follows one round through it."""
 
 from .coordinator import Coordinator
 from .embedded_broker import embedded_broker

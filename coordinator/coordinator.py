@@ -94,6 +94,7 @@ class Coordinator(ServerNode[ModelExchange]):
             )
 
     async def exchange(self, request: Request) -> ExchangeResult:
+        """`Device.handle` takes each invitation, and `ModelExchange.hear` each answer."""
         result = await self.start(request)
         await Wait(NodeState.EXCHANGING, lambda: all(one.result is not result for one in self.open_exchanges))
         return result

@@ -1,7 +1,7 @@
 """Buffered asynchronous training (FedBuff, Nguyen et al. 2022).
 
 A fixed number of devices is always at work, each on the model of the round in which it was invited. A
-round ends once enough updates have come. One that is `s` rounds stale counts `1 / sqrt(1 + s)` times.
+round ends once enough updates have come. One whose staleness is `s` rounds counts `1 / sqrt(1 + s)` times.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..federated import Accumulator, Contribution
 from ..ledger.entries import Receipt
-from .plain_sum import PlainSum, Screening
+from .plain_sum import PlainSum, WrapAccumulator
 from .rounds import Abandoned, Attempt, Pilot, RoundResult
 from .sampling import Cohort, draw
 from .transport import ExchangeResult, Request, Transport
@@ -19,7 +19,7 @@ from .transport import ExchangeResult, Request, Transport
 class BufferedSum(PlainSum):
     """Takes a round's updates from a buffer. Work that makes no update is asked for in the plain way."""
 
-    def __init__(self, screening: Screening, size: int) -> None:
+    def __init__(self, screening: WrapAccumulator, size: int) -> None:
         super().__init__(screening)
         self._size = size
         self._buffer = deque[tuple[str, int, Contribution]]()  # each with its device and round

@@ -13,7 +13,7 @@ MAX_HELD_UPDATES = 64
 PILOT_DEVICES = 24  # that go first where a cohort is larger
 
 # Wraps the accumulator of updates to a model, to look for anomalies in them.
-Screening = Callable[[Accumulator, Layout, Model], Accumulator]
+WrapAccumulator = Callable[[Accumulator, Layout, Model], Accumulator]
 
 
 class PlainSum(Summation):
@@ -21,7 +21,7 @@ class PlainSum(Summation):
 
     sees_results = True
 
-    def __init__(self, screening: Screening) -> None:
+    def __init__(self, screening: WrapAccumulator) -> None:
         self._screening = screening
 
     async def run(self, transport: Transport, attempt: Attempt, cohort: Cohort) -> RoundResult | Pilot | None:
@@ -60,7 +60,10 @@ class PlainSum(Summation):
         )
 
     def _open(self, attempt: Attempt, cohort: Cohort) -> tuple[Order, Accumulator]:
-        """The two halves of the aggregator: what devices are told, and what adds up their results."""
+        """The aggregator's two halves: the devices' order, and the accumulator of their results.
+
+        By default an update passes through `Screening` and `Clipped` on its way to `WeightedMean`.
+        """
         query, aggregation, layout = (
             attempt.query,
             attempt.query.aggregation,

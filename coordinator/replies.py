@@ -31,7 +31,7 @@ class ReplyAccumulator:
     """Unseals, decodes and checks each reply to one order, and passes it to `accumulate`."""
 
     identity: Identity
-    epoch: bytes
+    epoch: bytes  # the coordinator's nonce for this start of its process; see `Announce`
     exchange: int
     order: Order
     bundle: Bundle

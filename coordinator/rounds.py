@@ -1,4 +1,4 @@
-"""The policy of a round: wait for devices, sample a cohort, add up its results, and retry without a quorum.
+"""The policy of a round: wait for devices, sample a cohort, add up its results, and retry if too few answer.
 
 Training, evaluation and statistics all go through `collect`, on every transport and under every summation.
 """

@@ -11,7 +11,7 @@ MAX_SURVEY = 1000  # of a larger fleet a survey takes a sample, and a delivery g
 
 @dataclass(frozen=True)
 class ClientSampler:
-    """How many devices a query asks, and of which."""
+    """How many devices a query asks, and of which. `Summation.sample` draws them accordingly."""
 
     size: int = MAX_SURVEY
     among: Callable[[str], bool] | None = None  # such as one cluster, of which nobody may be online

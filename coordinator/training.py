@@ -155,7 +155,10 @@ class Training:
     async def _next_state(
         self, state: LearningState, sampler: ClientSampler, results: list[RoundResult]
     ) -> tuple[LearningState, dict[str, Any]]:
-        """Run the task's algorithm for one round. Its sums of updates are added to `results`."""
+        """Run the task's algorithm, by default `one_round`. Its sums of updates are added to `results`.
+
+        Each `federated_aggregate` that the algorithm awaits comes back here, to `aggregate`.
+        """
 
         async def aggregate(aggregation: AggregateRequest) -> Aggregate:
             result = await self._collect(aggregation, sampler)

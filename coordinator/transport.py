@@ -48,7 +48,7 @@ class Request:
     merge: Callable[[State], None] | None = None  # if given, workers may add up the answers instead
     state: State = field(default_factory=dict)  # the aggregator's, for those workers
     payload: Callable[[str], bytes] | None = None  # for each device, in a step of a private sum
-    draw: int | None = None  # which of its round's draws the cohort is, if it is one
+    draw: int | None = None  # the attempt's number, from 0; None for a poll, a delivery or a private step
     needed: int = 0  # answers that it waits for, however few `wait_for` asks
     quorum: int = 0  # with fewer answers at its deadline, later deadlines are longer
 

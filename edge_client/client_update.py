@@ -49,7 +49,7 @@ class EncodedResult:
 
     coded: bytes
     examples: int
-    remainder: np.ndarray | None = None
+    residual: np.ndarray | None = None
     own: np.ndarray | None = None  # new personal weights
 
 
@@ -92,7 +92,7 @@ def client_update(
         result = perform(order.work, client)
         if cancelled():
             return Declined(OUT_OF_TIME)
-        # Far short of overflow, so that a run that blows up is stopped before it poisons the remainder.
+        # Far short of overflow, so that a run that blows up is stopped before it poisons the residual.
         if not np.isfinite(result.sums).all() or not (result.update is None or _peak(result.update) < 1e15):
             if not (order.privacy and isinstance(order.privacy.scheme, DpMean)):
                 return Declined(DIVERGED)
@@ -106,12 +106,12 @@ def client_update(
     if order.privacy:
         lanes = order.privacy.scheme.lanes(order.work, shared, bundle, rng)
         return EncodedResult(lanes.pack(), result.examples, None, own)
-    coded, remainder = order.encode_result(
+    coded, residual = order.encode_result(
         shared, client_task.carried, assets.basis.layout, rng, client_task.max_bytes
     )
     if len(coded) > client_task.max_bytes:
         return Declined("its answer does not fit its byte budget")
-    return EncodedResult(coded, result.examples, remainder, own)
+    return EncodedResult(coded, result.examples, residual, own)
 
 
 def _peak(values: np.ndarray) -> float:

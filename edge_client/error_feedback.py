@@ -1,4 +1,8 @@
-"""Error feedback: the residual that compression left out of an update is added to the device's next."""
+"""Error feedback: the residual that compression left out of an update is added to the device's next.
+
+This file keeps residuals between rounds, and `Upload.encode` adds them. `auto` asks for error feedback only
+where devices are drawn often.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,15 +11,15 @@ import numpy as np
 
 @dataclass
 class ErrorFeedback:
-    """By run and round: the remainder after the last accepted update, and after the latest one."""
+    """By run and round: the residual after the last accepted update, and after the latest one."""
 
-    remainders: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict)
+    residuals: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict)
 
     def settle(self, run: bytes, accepted_round: int) -> np.ndarray | None:
-        """Keep only the remainder of the last update that the coordinator's model holds, and return it."""
-        settled = self.remainders.get((run, accepted_round))
-        self.remainders = {} if settled is None else {(run, accepted_round): settled}
+        """Keep only the residual of the last update that the coordinator's model holds, and return it."""
+        settled = self.residuals.get((run, accepted_round))
+        self.residuals = {} if settled is None else {(run, accepted_round): settled}
         return settled
 
-    def propose(self, run: bytes, round: int, remainder: np.ndarray) -> None:
-        self.remainders[run, round] = remainder
+    def propose(self, run: bytes, round: int, residual: np.ndarray) -> None:
+        self.residuals[run, round] = residual

@@ -65,7 +65,7 @@ class LocalWork:
         self._whole = folder.load_model() if folder else None  # the last model that had the right hash
         self._assets = self._whole.assets if self._whole else Assets((), roomy=folder is None)
         self._model = self._whole.model if self._whole else None
-        self._state = ClientState(folder.load_remainders()) if folder else ClientState()
+        self._state = ClientState(folder.load_residuals()) if folder else ClientState()
 
     def act_as(self, identity: Identity) -> None:
         """Before the first invitation."""
@@ -124,9 +124,9 @@ class LocalWork:
         return work.run(client)
 
     def save(self) -> None:
-        """Called once the answer is on its way. A crash before costs only a snapshot and a remainder."""
+        """Called once the answer is on its way. A crash before costs only a download and a residual."""
         if self._folder and self._whole:
-            self._folder.save(self._whole, self._state.residuals)
+            self._folder.save(self._whole, self._state.error_feedback)
 
     def _terms_of(self, order: bytes) -> bytes:
         assert self._model

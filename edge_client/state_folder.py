@@ -45,7 +45,7 @@ class _ModelFile(msgspec.Struct):
     tuned: np.ndarray | None
 
 
-class _Remainder(msgspec.Struct):
+class _Residual(msgspec.Struct):
     run: bytes
     round: int
     values: np.ndarray
@@ -53,7 +53,7 @@ class _Remainder(msgspec.Struct):
 
 _ASSETS = StoredFormat("assets", 1, tuple[bytes, ...])
 _MODEL = StoredFormat("model", 1, _ModelFile)
-_REMAINDER = StoredFormat("remainder", 1, _Remainder)
+_REMAINDER = StoredFormat("remainder", 1, _Residual)
 
 
 def _file_name(assets: Assets) -> str:
@@ -82,19 +82,19 @@ class StateFolder:
         self._saved = stored.assets, model.digest
         return StoredModel(known, model, stored.round, stored.own, stored.tuned)
 
-    def load_remainders(self) -> ErrorFeedback:
-        remainders = (self._read(_REMAINDER, path.name) for path in self.path.glob("remainder-*"))
-        return ErrorFeedback({(r.run, r.round): r.values for r in remainders if r})
+    def load_residuals(self) -> ErrorFeedback:
+        residuals = (self._read(_REMAINDER, path.name) for path in self.path.glob("remainder-*"))
+        return ErrorFeedback({(r.run, r.round): r.values for r in residuals if r})
 
     def save(self, stored: StoredModel, feedback: ErrorFeedback) -> None:
-        """Write the model and the latest remainder. The one before it is on disk already."""
-        # Private, since a remainder says as much about the data as an update does.
+        """Write the model and the latest residual. The one before it is on disk already."""
+        # Private, since a residual says as much about the data as an update does.
         try:
             self._save_model(stored)
-            self._keep_only("remainder-*", {f"remainder-{round}" for _, round in feedback.remainders})
-            for (run, round), values in list(feedback.remainders.items())[-1:]:
+            self._keep_only("remainder-*", {f"remainder-{round}" for _, round in feedback.residuals})
+            for (run, round), values in list(feedback.residuals.items())[-1:]:
                 path = self.path / f"remainder-{round}"
-                _REMAINDER.write(path, _Remainder(run, round, values), private=True, durable=False)
+                _REMAINDER.write(path, _Residual(run, round, values), private=True, durable=False)
         except OSError as error:
             log.warning("Could not save %s: %s. Going on from memory.", error.filename, error.strerror)
 

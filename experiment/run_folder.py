@@ -192,6 +192,7 @@ class RunFolder:
         return _CHECKPOINT.read(self._checkpoint) if self._checkpoint.exists() else None
 
     def commit(self, checkpoint: Checkpoint) -> None:
+        """Save the checkpoint atomically."""
         _CHECKPOINT.write(self._checkpoint, checkpoint)
 
     @property

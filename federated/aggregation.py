@@ -113,7 +113,7 @@ class Compressed:
 
     def upload(self, state: State, layout: Layout, pace: RoundInfo) -> Upload:
         upload, codec = self.inner.upload(state, layout, pace), self.choose(layout, pace)
-        # Without a residual, the server's clipping comes to the same.
+        # Without error feedback, clipping on the server alone gives the same result.
         return Upload(codec, upload.caps if codec.carries_error else None)
 
     def zero(self, state: State, layout: Layout) -> Accumulator:

@@ -14,6 +14,6 @@ class Contribution:
     weight: float  # its examples, until an aggregator says otherwise
     sums: np.ndarray
     update: Delta | None = None  # to the trainable weights
-    state_update: np.ndarray | None = None
+    state_update: np.ndarray | None = None  # to the others, such as BatchNorm's running statistics
     examples: int = 0  # as claimed
     opaque: bytes = b""  # in a private sum, the answer as it came, in place of all the rest

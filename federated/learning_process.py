@@ -46,7 +46,7 @@ class RoundContext:
 
     basis: ModelBasis
     nonnegative: np.ndarray  # the entries that are variances
-    pace: Callable[[], RoundInfo]
+    pace: Callable[[], RoundInfo]  # a function, since participation is known only after sampling
 
 
 Output = tuple[LearningState, dict[str, Any]]  # and measurements
@@ -92,7 +92,7 @@ class LearningProcess:
         return federated_broadcast(federated_value(sent))
 
     def finalize(self, state: LearningState, aggregate: Aggregate, setting: RoundContext) -> Output:
-        """Step the weights by the aggregate's update, and publish them."""
+        """Step the weights by the aggregate's update, and quantize them for the next invitations."""
         if aggregate.update is None:
             raise FedlingError("Only work that makes an update can be finalized.")
         pace = setting.pace()
@@ -127,7 +127,7 @@ def fed_avg(
     rule: Aggregator = Clipped(WeightedMean()),  # noqa: B008
     compression: Compression = PRESETS["auto"],
 ) -> LearningProcess:
-    """McMahan et al. 2017: local SGD, then the mean of the updates, weighted by examples."""
+    """FedAvg (McMahan et al. 2017): local SGD, then the mean of the updates, weighted by examples."""
     return LearningProcess(compression.downlink, local, Compressed(rule, compression.uplink), server)
 
 

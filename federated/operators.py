@@ -1,8 +1,8 @@
 """Placed values and the operators between them, after TensorFlow Federated.
 
 A computation is an `async def` that runs on the server. A value at the clients is a plan, not data;
-awaiting its aggregate hands an `AggregateRequest` to `execute`, whose caller asks the devices. No event loop
-is involved.
+awaiting its aggregate hands an `AggregateRequest` to `execute`, whose caller (`Training._next_state`) asks
+the devices. No event loop is involved.
 """
 
 import contextlib

@@ -16,7 +16,7 @@ class Upload(msgspec.Struct, frozen=True, array_like=True):
     """How a device is to send its update: the codec, and any caps to clip it to first."""
 
     codec: UpdateCodec
-    caps: tuple[_Code, _Code] | None = None  # of the weight, and of weight times length, as step codes
+    caps: tuple[_Code, _Code] | None = None  # of weight, and of weight times L2 norm; see `steps.sizes_of`
 
     def clipped(self, update: np.ndarray, examples: int) -> np.ndarray:
         """Done before a residual is added, so that one round that blows up is not carried into many."""

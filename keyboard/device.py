@@ -166,12 +166,12 @@ class KeyboardDevice:
 
 
 def forget_training(state: Path) -> None:
-    """Take from a stopped device's folder all that came from its data: unsent remainders and own weights."""
+    """Take from a stopped device's folder all that came from its data: unsent residuals and own weights."""
     folder = StateFolder(state)
     if stored := folder.load_model():
         folder.save(replace(stored, own=None, tuned=None), ErrorFeedback())
         stored = folder.load_model()
     if not stored or stored.own is not None or stored.tuned is not None:  # it is damaged, or the disk is full
         folder.model_file.unlink(missing_ok=True)
-    for remainder in state.glob("remainder-*"):
-        remainder.unlink()
+    for residual in state.glob("remainder-*"):
+        residual.unlink()

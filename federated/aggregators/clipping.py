@@ -3,6 +3,7 @@
 A device's pull on the model is its weight times the L2 norm of its update. Its weight and pull are each
 capped at a multiple of the cohort's median, which a minority cannot move. The caps come from the previous
 round, so that updates are added as they arrive; only the first round holds them until it closes.
+With error feedback the device clips too, in `Upload.clipped`. Private sums clip in `federated/private/`.
 """
 
 import statistics
@@ -17,7 +18,7 @@ from ..upload import Upload
 
 Caps = tuple[float, float, float]  # of the weight, and of the pull on trainable weights and on state
 
-_RAW_SHARE = 2 / 3  # about the length of an update, beside what is sent of it and of a residual
+_RAW_SHARE = 2 / 3  # an update's norm over that of what is sent, which includes a residual
 
 
 @dataclass(frozen=True)

@@ -102,16 +102,16 @@ class DpMean(msgspec.Struct, frozen=True, array_like=True, tag=1):
     def lanes(
         self, work: ClientWork, result: LocalResult, bundle: Bundle, rng: np.random.Generator
     ) -> ModularVector:
-        """The device half. It never uses `rng`, which follows from the task's seed."""
+        """The device half: project, clip to the L2 norm `clip`, and round. The seeded `rng` is never used."""
         if self.projection is None:
             narrow, wide = np.zeros(0), np.rint(_SURVEY_STEPS * np.clip(np.nan_to_num(result.sums), -1, 1))
         else:
             coordinates = self.projection.apply(
                 np.zeros(bundle.size) if result.update is None else result.update
             )
-            size = l2_norm(coordinates)
-            narrow = self._rounded(coordinates.astype(np.float64) * (self._norm / max(size, self.clip)))
-            wide = np.array([self._vote if size <= self.clip else -self._vote] * self.adaptive)
+            norm = l2_norm(coordinates)
+            narrow = self._rounded(coordinates.astype(np.float64) * (self._norm / max(norm, self.clip)))
+            wide = np.array([self._vote if norm <= self.clip else -self._vote] * self.adaptive)
         lanes = self.shape(work, bundle).of(narrow, np.append(1, wide).astype(np.int64))
         return self.with_noise(lanes) if self.noise == "local" else lanes
 

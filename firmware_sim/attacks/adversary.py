@@ -239,7 +239,7 @@ class Adversary:
         if is_garbage and isinstance(result, EncodedResult) and upload and order.work.makes_update:
             rng = np.random.default_rng((client_task.round, *client_task.name.encode()))
             coded = (result.coded, result.coded[:-9], rng.bytes(64))[rng.choice(3, p=[0.8, 0.1, 0.1])]
-            return replace(result, coded=coded, remainder=None)
+            return replace(result, coded=coded, residual=None)
         return result
 
     def coalition(self, assets: Assets) -> list[Examples]:

@@ -161,9 +161,9 @@ def test_it_trains_in_a_live_run_and_counts_what_leaves_it(run, tmp_path, start)
         assert "Geheimnis" not in (tmp_path / "live/vocabulary.txt").read_text("utf-8")
 
         folder = StateFolder(tmp_path / "state/device")
-        assert folder.load_remainders().remainders and folder.load_model().tuned is not None
+        assert folder.load_residuals().residuals and folder.load_model().tuned is not None
         ask(url, "erase-all", None)
-        assert not folder.load_remainders().remainders and folder.load_model().tuned is None
+        assert not folder.load_residuals().residuals and folder.load_model().tuned is None
         # What the fleet has learned stays.
         assert (words(url, "die Tür ")[0], words(url, "Geh")) == ("trinkt", [])
 

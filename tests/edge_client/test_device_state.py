@@ -81,10 +81,10 @@ def test_one_round_that_blows_up_does_not_drown_the_next():
     layout, rng = Layout(((4000,),)), np.random.default_rng(0)
     order, update = Order(LocalSgd(0.1), Upload(Carried(0)), 0), rng.normal(size=4000).astype(np.float32)
 
-    def remainder(update, carried):
+    def residual(update, carried):
         return order.encode_result(LocalResult(1, np.zeros(2), update), carried, layout, rng)[1]
 
-    assert np.linalg.norm(remainder(update, remainder(1e6 * update[::-1], None))) < np.linalg.norm(update)
+    assert np.linalg.norm(residual(update, residual(1e6 * update[::-1], None))) < np.linalg.norm(update)
 
 
 def test_a_device_clips_an_update_before_it_carries_any_of_it():
@@ -92,5 +92,5 @@ def test_a_device_clips_an_update_before_it_carries_any_of_it():
     update = rng.normal(size=4000).astype(np.float32)
     upload = Upload(Carried(20), caps=(12, 16))  # a weight of 8, and a pull of 16
     result = LocalResult(1000, np.zeros(2), update)
-    _, remainder = Order(LocalSgd(0.1), upload, 0).encode_result(result, None, layout, rng)
-    np.testing.assert_allclose(remainder, 2 * update / np.linalg.norm(update), atol=1e-6)
+    _, residual = Order(LocalSgd(0.1), upload, 0).encode_result(result, None, layout, rng)
+    np.testing.assert_allclose(residual, 2 * update / np.linalg.norm(update), atol=1e-6)
