@@ -6,8 +6,8 @@ python benchmarks/same_results.py --against before.json      # after it; name ta
 A task's result is its summary, with the model's hash and the MQTT bytes, and every line of its history.
 Hashes depend on the processor, so make both runs on one machine.
 
-All figures must be equal, with two exceptions: `elapsed_s` is left out where it is real time, and the bytes
-of encrypted sums may differ by 1%, as ciphertexts are random and compressed.
+All figures must be equal, but for the history's `format`, `elapsed_s` where it is real time, and the bytes
+of encrypted sums, which may differ by 1% as ciphertexts are random and compressed.
 
 Differential privacy draws from the operating system, so tasks with `epsilon` run on seeded draws instead.
 Their results also change if Fedling makes two draws of the same size in another order.
@@ -196,6 +196,8 @@ def run(name: str, folder: Path) -> dict[str, Any]:
         simulate(task, out, cores=1)
     summary = json.loads((out / "summary.json").read_text())
     history = [json.loads(line) for line in (out / "history.jsonl").read_text().splitlines()]
+    for record in history:
+        record.pop("format", None)
     if "gossip" in changes or changes.get("simulation", {}).get("wire") is False:
         for record in (summary, *history):
             del record["elapsed_s"]  # real time here, and virtual time in every other simulation

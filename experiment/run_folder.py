@@ -13,7 +13,7 @@ import msgspec
 
 from ..federated import LearningState
 from ..federated.spread import Spread
-from ..foundation import FedlingError, StoredFormat, locked, write_atomically
+from ..foundation import FedlingError, StoredFormat, check_version, locked, write_atomically
 from ..ledger.entries import Head
 from ..protocol import Identity, Traffic
 from ..quantization import Model
@@ -40,10 +40,13 @@ class PrivacySpent(msgspec.Struct, frozen=True, kw_only=True):
     devices: int | None = None  # whose data has counted
 
 
-class RoundRecord(msgspec.Struct, frozen=True, kw_only=True):
+class _Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+
+
+class RoundRecord(_Versioned, frozen=True, kw_only=True):
     """One line of `history.jsonl`: who took part in a round, what it measured and what the run has cost."""
 
-    format: int = 1
     round: int
     invited: int = 0
     updates: int = 0
@@ -111,10 +114,9 @@ class Checkpoint(Resumable, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, states=states)
 
 
-class Summary(msgspec.Struct, frozen=True, kw_only=True):
+class Summary(_Versioned, frozen=True, kw_only=True):
     """`summary.json`: the result of a finished run."""
 
-    format: int = 1
     rounds: int
     parameters: int
     devices: int
@@ -259,13 +261,11 @@ def _read_records(path: Path) -> dict[int, RoundRecord]:
     content = path.read_bytes() if path.exists() else b""
     whole_lines = content[: content.rfind(b"\n") + 1]  # a power cut may leave half of the last
     try:
+        for line in msgspec.json.Decoder(_Versioned).decode_lines(whole_lines):
+            check_version(path, line.format, 1)
         records = msgspec.json.Decoder(RoundRecord).decode_lines(whole_lines)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise FedlingError(f"{path} is damaged ({error}). Delete it to go on without it.") from None
-    if (newest := max((record.format for record in records), default=1)) > 1:
-        raise FedlingError(
-            f"{path} has format version {newest}, and this Fedling reads version 1. Upgrade Fedling."
-        )
     return {record.round: record for record in records}
 
 

@@ -19,3 +19,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     if near:
         return f"Did you mean {near[0]!r}?"
     return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
+
+
+def check_version(file: object, found: int, newest: int) -> None:
+    """Refuse a stored file that a later release wrote."""
+    if not 1 <= found <= newest:
+        raise FedlingError(
+            f"{file} has format version {found}, and this Fedling reads up to version {newest}. "
+            "Upgrade Fedling."
+        )

@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from .atomic_file import write_atomically
-from .errors import FedlingError
+from .errors import FedlingError, check_version
 
 T = TypeVar("T")
 MAX_BYTES = 512 * 2**20
@@ -30,11 +30,7 @@ def read_json(path: Path, kind: str, version: int, schema: type[T]) -> T:
         head = msgspec.json.decode(text, type=_Head)
         if head.fedling != kind:
             raise FedlingError(f"{path} is not a Fedling {kind} file.")
-        if not 1 <= head.format <= version:
-            raise FedlingError(
-                f"{path} has format version {head.format}, and this Fedling reads up to version {version}. "
-                "Upgrade Fedling."
-            )
+        check_version(path, head.format, version)
         return msgspec.json.decode(text, type=schema)
     except OSError as error:
         raise FedlingError(f"{path}: {error.strerror}.") from None

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from .atomic_file import write_atomically
-from .errors import FedlingError, Refusal
+from .errors import FedlingError, Refusal, check_version
 
 T = TypeVar("T")
 _ARRAY_EXTENSION = 1
@@ -68,7 +68,10 @@ def unpack_arrays(schema: type[T], content: bytes) -> T:
 
 @dataclass(frozen=True)
 class StoredFormat(Generic[T]):
-    """A kind of file: a line with its name, version and CRC-32, then one value of type `schema`."""
+    """A kind of file: a line with its name, version and CRC-32, then one value of type `schema`.
+
+    Earlier versions must fit the `schema` too.
+    """
 
     name: str
     version: int
@@ -84,9 +87,5 @@ class StoredFormat(Generic[T]):
         found = re.fullmatch(rb"fedling %b (\d{1,9}) %08x" % (self.name.encode(), zlib.crc32(body)), head)
         if not found:
             raise FedlingError(f"{path} is damaged, or is not a Fedling {self.name} file.")
-        if int(found[1]) != self.version:
-            raise FedlingError(
-                f"{path} has format version {int(found[1])}, and this Fedling reads version {self.version}. "
-                "Upgrade Fedling."
-            )
+        check_version(path, int(found[1]), self.version)
         return unpack_arrays(self.schema, body)

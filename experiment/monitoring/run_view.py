@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from ...foundation import FedlingError, PathLike
+from ...foundation import FedlingError, PathLike, check_version
 from ...protocol import Traffic
 from .. import suspects
 from ..live import (
@@ -181,8 +181,7 @@ class RunView:
             summary = msgspec.json.decode((self.path / _SUMMARY).read_bytes(), type=Summary)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise FedlingError(f"{_SUMMARY} is damaged ({error}).") from None
-        if summary.format != 1:
-            raise FedlingError(f"{_SUMMARY} has format version {summary.format}. Upgrade Fedling.")
+        check_version(_SUMMARY, summary.format, 1)
         return summary
 
 

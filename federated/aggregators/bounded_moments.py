@@ -31,7 +31,7 @@ class BoundedMoments(WeightedMean):
 
 
 class _Moments(SumsByDevice):
-    """It counts as streaming, in that a survey's size is limited and it needs no pilot."""
+    """Holds each device's feature sums, and bounds them before it adds them up."""
 
     def __init__(self, settings: BoundedMoments, inner: Accumulator) -> None:
         super().__init__()

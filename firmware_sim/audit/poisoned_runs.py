@@ -16,6 +16,7 @@ from ...experiment.task.settings.simulation import WITHOUT_STRENGTH, SimulationS
 from ...federated.assets import Assets
 from ...federated.spread import main_metric
 from ...foundation import FedlingError, digest, read_json, write_json
+from ...models import optimizers
 from ...models.data import device_sources, split_holdout
 from ...models.examples import Examples, concatenate
 from ...protocol import Identity, Keys
@@ -60,7 +61,7 @@ class PoisonedRuns:
             ]
         )
         folders = Path(federated.__file__).parent, Path(__file__).parents[1] / "attacks"
-        code = [file for folder in folders for file in folder.rglob("*.py")]
+        code = [file for folder in folders for file in folder.rglob("*.py")] + [Path(optimizers.__file__)]
         self._identity = digest(
             msgspec.json.encode((prepared.fingerprint(), data)),
             *(array.tobytes() for array in self._test.x + self._test.y),

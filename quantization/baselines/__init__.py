@@ -1,6 +1,6 @@
 """Published codecs to compare with, built from Fedling's own parts wherever those are no worse.
 
-Nothing that a device or a coordinator runs imports this package, so they do not know these codecs.
+A device or a coordinator never imports this package. Parties use two of these codecs for their activations.
 """
 
 from .elias_gamma import EliasGamma
