@@ -113,10 +113,10 @@ class Coordinator(ServerNode[ModelExchange]):
         self._history.advance(query.aggregation.model, self._held_models())
         number = self._next_number()
         self._budget.begin(number if request.draw is None else (query.info.round, request.draw))
-        deadline_at_s = self.now_s + query.task.training.deadline_s * self._deadline_growth
+        deadline_s = query.task.training.deadline_s * self._deadline_growth
         request = replace(request, cohort=cohort)
         return self._open(
-            ModelExchange(self.endpoint, number, request, deadline_at_s, self._history, self._budget)
+            ModelExchange(self.endpoint, number, request, self.now_s, deadline_s, self._history, self._budget)
         )
 
     async def next_change(self, until_s: float = math.inf) -> None:

@@ -19,13 +19,14 @@ async def deliver(transport: Transport, query: Query, earlier: set[Offer] | None
     order = query.aggregation.order(query.task.training.seed, Upload(Float32Codec()))
     wanted = query.assets.digests, query.aggregation.model.digest
     while True:
-        names, asked = await wait_for_devices(transport, query, int(is_first)), {name for name, *_ in offered}
+        names = await wait_for_devices(transport, query, int(is_first))
+        unasked = set(names) - {name for name, *_ in offered} if to_all else ()
         # A budget's short patch changes what a device holds, and so earns it another turn.
         offers = [
             (name, member.model, member.connections)
             for name in names
             if (member := transport.members.get(name))
-            and ((member.assets, member.model) != wanted or (to_all and name not in asked))
+            and ((member.assets, member.model) != wanted or name in unasked)
         ]
         if not (turn := [offer for offer in offers if offer not in offered][:MAX_SURVEY]):
             return

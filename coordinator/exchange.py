@@ -27,13 +27,19 @@ class OpenExchange(abc.ABC):
     max_reply_bytes: int
 
     def __init__(
-        self, endpoint: ServerEndpoint, number: int, cohort: Sequence[str], enough: int, deadline_at_s: float
+        self,
+        endpoint: ServerEndpoint,
+        number: int,
+        cohort: Sequence[str],
+        enough: int,
+        now_s: float,
+        deadline_s: float,
     ) -> None:
-        self.result, self.deadline_at_s = ExchangeResult(cohort, set(cohort)), deadline_at_s
+        self.result, self.deadline_at_s = ExchangeResult(cohort, set(cohort)), now_s + deadline_s
         self._endpoint, self._number, self._enough = endpoint, number, enough
         self._invitations, self._unanswered_nudges = Counter[str](), Counter[str]()
         self._absent: set[str] = set()
-        self._began_s = self._grace_ends_s = math.inf
+        self._began_s, self._grace_ends_s = now_s, math.inf
         self._nudges = TimerQueue()
 
     @abc.abstractmethod
@@ -56,7 +62,6 @@ class OpenExchange(abc.ABC):
         return min(self.closes_at_s, self._nudges.next_s)
 
     def begin(self, now_s: float) -> None:
-        self._began_s = now_s
         self._invite_all(self.result.invited, now_s)
 
     def tick(self, now_s: float) -> None:

@@ -43,8 +43,10 @@ class BufferedSum(PlainSum):
         free = [name for name in free if name not in buffered]
         untried = [name for name in free if name not in self._invited]
         if free and not untried and not at_work:
-            self._invited = set()
-            raise Abandoned("it cannot fill its buffer", self._refused)
+            failed, self._invited = self._invited - buffered, set()
+            refused = {name: why for name, why in self._refused.items() if name in failed}
+            spare = max(len(failed) + len(buffered) - size, 0)
+            raise Abandoned("it cannot fill its buffer", refused, spare)
         missing = settings.devices_per_round - len(at_work)
         return Cohort(
             draw(untried, missing, settings.seed, query.info.round, transport.exchanges), participation

@@ -41,11 +41,12 @@ class ModelExchange(OpenExchange):
         endpoint: ServerEndpoint,
         number: int,
         request: Request,
-        deadline_at_s: float,
+        now_s: float,
+        deadline_s: float,
         history: PatchHistory,
         budget: ByteBudget,
     ) -> None:
-        super().__init__(endpoint, number, request.cohort, request.enough, deadline_at_s)
+        super().__init__(endpoint, number, request.cohort, request.enough, now_s, deadline_s)
         self.request, self._query, self._history, self._budget = request, request.query, history, budget
         self._replies = ReplyAccumulator(
             endpoint.identity,
@@ -69,7 +70,7 @@ class ModelExchange(OpenExchange):
         """Workers that are online take the answers, if they can run the rule and no budget holds."""
         rule, workers = self._query.task.workers_rule, self._endpoint.registry.workers
         if self.request.merge and rule and workers and self._budget.most_bytes == math.inf:
-            self._began_s, bundle = now_s, self._query.assets.blobs[0]
+            bundle = self._query.assets.blobs[0]
             self._shards.assign(self.result.invited, rule, self.request.state, bundle, now_s)
         else:
             super().begin(now_s)

@@ -63,6 +63,7 @@ class ServerNode(abc.ABC, Generic[E]):
         self.endpoint = ServerEndpoint(identity, revoked, run, cost, devices)
         self.address = self.endpoint.address
         self.open_exchanges: list[E] = []
+        self._exchange_of: dict[str, E] = {}  # by invited node
         self.exchanges, self.now_s = 0, 0.0
         self._wait = Wait(NodeState.CONNECTING)
         self._coroutine: Coroutine[Wait, None, None] | None = None
@@ -133,11 +134,15 @@ class ServerNode(abc.ABC, Generic[E]):
 
     def _open(self, exchange: E) -> ExchangeResult:
         self.open_exchanges.append(exchange)
+        self._exchange_of |= dict.fromkeys(exchange.result.invited, exchange)
         exchange.begin(self.now_s)
         return exchange.result
 
     def _close(self, exchange: E, *, cancelled: bool = False) -> None:
         self.open_exchanges.remove(exchange)
+        for name in exchange.result.invited:
+            if self._exchange_of.get(name) is exchange:
+                del self._exchange_of[name]
         exchange.close(self.now_s, cancelled=cancelled)
 
     def _compute(self) -> Wait:
@@ -163,10 +168,15 @@ class ServerNode(abc.ABC, Generic[E]):
         self.cost = RunCost(copy.copy(endpoint.traffic), endpoint.first_download_bytes, elapsed_s)
 
     def _receive(self, event: Received) -> VerifiedMessage | None:
-        if incoming := self.endpoint.receive(event, self._wanted, self.now_s):
-            for exchange in self.open_exchanges:
-                exchange.hear(incoming, self.now_s)
+        incoming = self.endpoint.receive(event, self._wanted, self.now_s)
+        if incoming and (exchange := self._exchange_for(incoming.name)):
+            exchange.hear(incoming, self.now_s)
         return incoming
 
     def _wanted(self, name: str, message: Message) -> int | None:
-        return next(filter(None, (one.wanted(name, message) for one in self.open_exchanges)), None)
+        exchange = self._exchange_for(name)
+        return exchange and exchange.wanted(name, message)
+
+    def _exchange_for(self, name: str) -> E | None:
+        """Workers are not invited, and serve the latest."""
+        return self._exchange_of.get(name) or next(reversed(self.open_exchanges), None)

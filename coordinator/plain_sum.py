@@ -43,7 +43,7 @@ class PlainSum(Summation):
             quorum=quorum,
         )
         answers = await transport.exchange(request)
-        require_quorum(len(answers.accepted), quorum, len(names), answers.refused)
+        require_quorum(len(answers.accepted), quorum, len(names), answers.refused, spare=len(names) - quorum)
         if not answers.accepted:
             return RoundResult()
         if is_pilot:

@@ -57,8 +57,11 @@ class Abandoned(Exception):
     """An attempt gave no sum. It is a strike if over `spare` devices refused for reasons that will last."""
 
     def __init__(self, why: str, refused: Mapping[str, str], spare: int = 0) -> None:
-        super().__init__(f"{why}. {commonest(refused)}" if refused else f"{why}.")
-        self.strikes = int(sum(not is_absence(reason) for reason in refused.values()) > spare)
+        lasting = {name: reason for name, reason in refused.items() if not is_absence(reason)}
+        self.strikes = int(len(lasting) > spare)
+        super().__init__(
+            f"{why}. {commonest(lasting if self.strikes else refused)}" if refused else f"{why}."
+        )
         self.forgets_state = False
 
 
@@ -135,10 +138,9 @@ async def wait_for_devices(
     return list(filter(query.sampler.among, names)) if query.sampler.among else names
 
 
-def require_quorum(accepted: int, needed: int, invited: int, refused: Mapping[str, str]) -> None:
+def require_quorum(accepted: int, needed: int, invited: int, refused: Mapping[str, str], spare: int) -> None:
     if accepted < needed:
-        why = f"it needs {needed} of its {invited} devices and got {accepted}"
-        raise Abandoned(why, refused, spare=invited - needed)
+        raise Abandoned(f"it needs {needed} of its {invited} devices and got {accepted}", refused, spare)
 
 
 def is_absence(reason: str) -> bool:

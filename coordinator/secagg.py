@@ -63,9 +63,9 @@ class ClearSum:
     async def _work(self, take: Callable[[str, bytes], None], payload: bytes = b"") -> ExchangeResult:
         """The step in which the cohort does the order's work."""
         answers = await self._step(self.cohort, self.order, take, lambda _: payload)
-        require_quorum(
-            len(answers.accepted), max(self.needed, self.is_refused), len(self.cohort), self.refused
-        )
+        needed = max(self.needed, self.is_refused)
+        # With none to spare, since each try at a private sum may cost budget.
+        require_quorum(len(answers.accepted), needed, len(self.cohort), self.refused, spare=0)
         return answers
 
     async def _step(

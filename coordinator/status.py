@@ -84,7 +84,7 @@ class StatusCollector:
         return redacted(live, training.task.privacy)
 
     def devices(self) -> list[DeviceRow]:
-        if self.live().private:  # even a device's bytes would tell in how many rounds it was drawn
+        if self._training.task.privacy.hides_participants:  # even its bytes tell how often a device was drawn
             return []
         last_rounds, node = self._training.checkpoint.accepted_rounds, self._node
         if node is None and not self._seen:

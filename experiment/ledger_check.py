@@ -154,17 +154,16 @@ class _LedgerCheck:
             self.notes[f"The ledger begins after round {first}."] = None
         checkpoint = self._checkpoint(chain, folder)
         if checkpoint is None or checkpoint.head is None:
-            self.notes[
-                "No checkpoint names an entry and a model, so the ledger was not compared with one."
-            ] = None
+            self.notes["No checkpoint names an entry, so the ledger was not compared with a model."] = None
             return len(chain.lines)
         self.expect(chain, checkpoint.head, "The checkpoint's head")
         if not chain.holds(checkpoint.head):
             return len(chain.lines)
-        number, basis = checkpoint.head[0], Assets(checkpoint.assets).basis
-        line = chain.lines[number - 1]
-        if checkpoint.states[0].model.restored(basis).digest not in line.models and not checkpoint.centres:
-            self.problems.append(f"The checkpoint's model is not the one that entry {number} names.")
+        number = checkpoint.head[0]
+        if isinstance(checkpoint, Checkpoint) and not checkpoint.centres:
+            model = checkpoint.state.model.restored(Assets(checkpoint.assets).basis)
+            if model.digest not in chain.lines[number - 1].models:
+                self.problems.append(f"The checkpoint's model is not the one that entry {number} names.")
         kept = chain.lineage(number)
         if undone := sum(not one.is_opening and n not in kept for n, one in enumerate(chain.lines, 1)):
             self.notes[f"{undone} rounds are not in the run's model, as after a rollback."] = None
@@ -194,21 +193,21 @@ class _LedgerCheck:
             self.problems.append(f"{folder.holdings_file}: {str(error).rstrip('.')}.")
         return [] if self.problems else self._peers_claims(list(chains.values()))
 
-    def _checkpoint(self, chain: CheckedChain, folder: RunFolder) -> Checkpoint | None:
-        """A coordinator's or a peer's. A party's holds no published model, so it is compared here."""
+    def _checkpoint(self, chain: CheckedChain, folder: RunFolder) -> Checkpoint | _PartysCheckpoint | None:
+        """A party's that names no entry is compared here instead, by its rounds."""
         file = folder.path / "checkpoint"
         try:
             if not (file.is_file() and _is_a_partys(file)):
                 return folder.checkpoint()
-            self._against_party(chain, _PARTYS_CHECKPOINT.read(file))
+            if (checkpoint := _PARTYS_CHECKPOINT.read(file)).head:
+                return checkpoint
+            self._against_party(chain, checkpoint)
         except FedlingError as error:
             self.problems.append(str(error))
         return None
 
     def _against_party(self, chain: CheckedChain, checkpoint: _PartysCheckpoint) -> None:
         """Where a host's checkpoint names no entry, its ledger may be one round behind."""
-        if checkpoint.head:
-            return self.expect(chain, checkpoint.head, "The checkpoint's head")
         saved = max((one.round for one in checkpoint.rounds), default=0)
         if not chain.fault and (reached := chain.lines[-1].round) < saved - 1:
             self.problems.append(

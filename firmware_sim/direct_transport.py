@@ -92,7 +92,8 @@ class DirectTransport:
                     result.refused[name] = str(refusal)
         return result
 
-    start = exchange
+    async def start(self, request: Request) -> ExchangeResult:
+        return await self.exchange(request)
 
     async def next_change(self, until_s: float = math.inf) -> None:
         """There is nothing to wait for."""

@@ -28,11 +28,13 @@ class LedgerWriter:
     def __init__(self, folder: Path, round: int, head: Head | None) -> None:
         """It goes on from a checkpoint's `round` and `head`, which the chain must hold.
 
-        A host's checkpoint may name no head. It then builds on the last entry, which may be one round behind.
+        A host's checkpoint may name no head. Its chain may then be one round behind, or ahead.
         """
         self._file = ChainFile(folder / LEDGER_FILE)
         self._last = self._file.resumed(head, 0 if head else round - 1)
-        self._parent = (head[0] if head else self._last.number) if round and self._last else 0
+        self._parent = head[0] if head and self._last else 0
+        if round and self._last and not head:
+            self._parent = max((one.number for one in self._file.entries() if one.round <= round), default=0)
         self._is_open = False  # this process has said who signs
         self._keys: dict[str, bytes] = {}  # as last recorded
 

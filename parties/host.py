@@ -40,7 +40,7 @@ class _SealedExchange(OpenExchange):
     max_reply_bytes = frames.MAX_MESSAGE_BYTES
 
     def __init__(self, host: "Host", number: int, requests: Mapping[str, bytes], head: Head | None) -> None:
-        super().__init__(host.endpoint, number, list(requests), len(requests), math.inf)
+        super().__init__(host.endpoint, number, list(requests), len(requests), host.now_s, math.inf)
         self.answers: dict[str, Answer | None] = {}
         self.nudged_s: dict[str, float] = {}  # when each party last was
         self._invite = Invite(number, 0, b"", b"", 0, b"", head=head)

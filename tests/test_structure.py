@@ -18,8 +18,8 @@ def test_no_module_imports_itself_even_through_others():
     """Imports inside functions and for type checking count too."""
     graph = grimp.build_graph(*PACKAGES, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    order = list(graphlib.TopologicalSorter(imports).static_order())  # which names a cycle, if there is one
-    assert order.index("fedling.coordinator.rounds") < order.index("fedling.coordinator.training")
+    assert "fedling.coordinator.rounds" in imports["fedling.coordinator.training"]
+    graphlib.TopologicalSorter(imports).prepare()  # which raises an error that names any cycle
 
 
 def test_no_two_classes_share_a_name():

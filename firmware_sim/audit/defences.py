@@ -110,6 +110,7 @@ def auditable(task: Task) -> tuple[Task, list[str]]:
         "compression": ("round_budget_bytes", "day_budget_bytes"),
     }.items():
         dropped += [key for key in keys if tables[table].pop(key)]
+    dropped += ["wait_for"] if tables["training"].pop("wait_for") < 1 else []
     tables["training"]["evaluate_every"] = task.training.rounds  # the audit scores the final models itself
     dropped += [f"[{name}]" for name in ("topology", "simulation") if _is_set(getattr(task, name))]
     return _rebuilt(tables | {"topology": {}, "gossip": {}, "simulation": {"wire": False}}), dropped

@@ -87,7 +87,8 @@ class PoisonedRuns:
         aggregation: dict[str, Any] = {"rule": rule} | ({} if rule in TOLD_RULES else {"tolerate": None})
         task = load_task(self._task, simulation=simulation, aggregation=aggregation)
         try:
-            return load_task(task, simulation={"wire": False})
+            # No device is slower than another here, so `wait_for` would always leave out the same ones.
+            return load_task(task, simulation={"wire": False}, training={"wait_for": 1.0})
         except FedlingError:  # it has a feature that needs the messages
             return task
 

@@ -80,11 +80,28 @@ def test_a_days_budget_is_written_by_the_driver_before_the_invitations_go(task, 
     assert (tmp_path / "budget").exists()
 
 
-def test_a_buffer_outlasts_devices_that_are_only_late(task):
+def with_an_outage(task, **changes):
+    """One device's file is damaged, and the others' updates are lost for 3,000 s."""
+
     def route(_sender, message, _receiver):
-        is_answer = "/u/" in message.topic and len(message.payload) > 400
-        if not (is_answer and fleet.network.now_s < 3000):
+        is_update = "/u/" in message.topic and len(message.payload) > 400 and not message.topic.endswith("d0")
+        if not (is_update and fleet.network.now_s < 3000):
             yield 0.01, message.payload
 
-    fleet = Fleet(task, route, training={"buffer": 2, "deadline_s": 5})
-    assert fleet.run().training.checkpoint.updates == 12
+    fleet = Fleet(task, route, **changes)
+    (task.parent / "train/d0.npz").write_bytes(b"torn")
+    return fleet
+
+
+@pytest.mark.parametrize("buffer", [None, 2])
+def test_a_run_outlasts_late_devices_beside_a_broken_one(task, buffer):
+    fleet = with_an_outage(task, training={"buffer": buffer, "deadline_s": 5}).run()
+    assert len(fleet.records) == 6 and fleet.records[0].elapsed_s > 3000 and fleet.accuracy > 0.7
+
+
+def test_a_run_with_local_noise_gives_up_before_its_retries_spend_the_budget(task):
+    privacy = {"epsilon": 8, "noise": "local"}
+    fleet = with_an_outage(task, training={"deadline_s": 5, "rounds": 10}, privacy=privacy)
+    with pytest.raises(FedlingError, match="'d0': it has no data"):
+        fleet.run()
+    assert fleet.coordinator.exchanges == 5

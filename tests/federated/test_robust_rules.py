@@ -132,3 +132,17 @@ def test_a_cohort_of_ignored_devices_leaves_the_model_still(rule):
     for name in "ab":
         screening.accumulate(name, Contribution(5, np.ones(2), Delta.dense(np.float32(TRUTH)), np.ones(2)))
     assert not screening.report().update.any()
+
+
+def test_foolsgold_krum_learns_from_honest_devices_that_are_alike_beside_one_liar():
+    result = aggregate("foolsgold_krum", [*honest(7, noise=0.2), -TRUTH])
+    assert along_truth(result) == pytest.approx(1, abs=0.1) and result.measurements["left_out"] >= 1
+
+
+def test_foolsgold_krum_does_not_follow_sybils_that_are_three_fifths_of_the_fleet():
+    rng = np.random.default_rng(2)
+    aim = rng.normal(size=LAYOUT.size)
+    result = aggregate(
+        "foolsgold_krum", honest(8, noise=2) + list(aim + 0.05 * rng.normal(size=(12, LAYOUT.size)))
+    )
+    assert abs(result.update[: LAYOUT.size] @ aim / (aim @ aim)) < 0.2

@@ -298,3 +298,9 @@ def test_a_users_regression_with_state_and_dropout_is_inverted(tmp_path):
     rebuilt = scores(found, "gradient_inversion")
     assert rebuilt["float32"].value > 0.8 > rebuilt["control"].value
     assert "class" in found.findings[1].unsuited
+
+
+def test_an_audit_waits_for_every_device_whose_update_it_attacks(task):
+    assert auditable(load_task(task))[1] == []
+    audited, set_aside = auditable(load_task(task, training={"wait_for": 0.5}))
+    assert (audited.training.wait_for, set_aside) == (1, ["wait_for"])

@@ -4,6 +4,7 @@ import random
 import shutil
 
 import keras
+import msgspec
 import numpy as np
 import pytest
 
@@ -257,7 +258,8 @@ def test_the_host_keeps_a_ledger_whose_head_the_others_hold(tmp_path):
     assert [(one.name, one.signed) for one in report.credits] == [("phone", 4), ("shop", 4)]
 
 
-def test_a_host_that_dies_between_its_ledger_and_its_checkpoint_credits_the_round_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("names_head", [True, False])
+def test_a_host_that_dies_before_its_checkpoint_credits_the_round_once(tmp_path, monkeypatch, names_head):
     task, run, store = write_vertical(tmp_path / "task"), tmp_path / "run", PartyRecorder.store
 
     def dying(recorder, checkpoint):
@@ -268,6 +270,9 @@ def test_a_host_that_dies_between_its_ledger_and_its_checkpoint_credits_the_roun
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(PartyRecorder, "store", dying)
         train(task, run)
+    assert [one.signed for one in verify_ledger(run).credits] == [2, 2]
+    if not names_head:  # as 0.1.0 left it
+        msgspec.structs.replace(read_checkpoint(run), head=None).write(run)
     assert weights(train(task, run)) == weights(train(task, tmp_path / "unbroken"))
     report = verify_ledger(run)
     assert report.valid and [(one.name, one.signed) for one in report.credits] == [("phone", 4), ("shop", 4)]
