@@ -33,10 +33,7 @@ log = logging.getLogger(__name__)
     "--data", type=click.Path(path_type=Path), help="Its file or folder.  [default: its part of the task's]"
 )
 @click.option(
-    "--fleet",
-    type=FOLDER,
-    metavar="DIR",
-    help="Gossip: heed its revocations. Parties: be the enrolled host.",
+    "--fleet", type=FOLDER, metavar="DIR", help="Gossip: heed its revocations. Parties: be the enrolled host."
 )
 @click.option(
     "--bundle", type=FILE, help="Gossip: the task's exported bundle, so that it needs no TensorFlow."

@@ -64,11 +64,8 @@ class PlainSum(Summation):
 
         By default an update passes through `Screening` and `Clipped` on its way to `WeightedMean`.
         """
-        query, aggregation, layout = (
-            attempt.query,
-            attempt.query.aggregation,
-            attempt.query.assets.basis.layout,
-        )
+        query, aggregation = attempt.query, attempt.query.aggregation
+        layout = attempt.query.assets.basis.layout
         accumulator = aggregation.aggregator.zero(attempt.state, layout)
         if aggregation.work.makes_update:
             accumulator = self._screening(accumulator, layout, aggregation.model)

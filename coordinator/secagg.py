@@ -41,11 +41,8 @@ class ClearSum:
 
     async def total(self) -> ModularVector:
         assert self.order.privacy
-        scheme, shape, stands_in = (
-            self.order.privacy.scheme,
-            self._shape,
-            self.query.task.privacy.hides_updates,
-        )
+        scheme, shape = self.order.privacy.scheme, self._shape
+        stands_in = self.query.task.privacy.hides_updates
         total = replace(shape, bits=scheme.bits if stands_in else 32).zeros()
 
         def take(_name: str, answer: bytes) -> None:

@@ -62,12 +62,8 @@ def client_update(
     perform: Perform = lambda work, client: work.run(client),
     cancelled: Callable[[], bool] = lambda: False,
 ) -> EncodedResult | Declined:
-    order, preprocessing, bundle, began_s = (
-        client_task.order,
-        assets.preprocessing,
-        assets.bundle,
-        time.monotonic(),
-    )
+    order, preprocessing, bundle = client_task.order, assets.preprocessing, assets.bundle
+    began_s = time.monotonic()
     train, held_out = map(preprocessing.scaled, split_holdout(client_task.examples, preprocessing.schema))
     if not len(train):
         return Declined("it has no data yet")

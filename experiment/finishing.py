@@ -48,10 +48,8 @@ def _write_models(
     folder: RunFolder, prepared: Prepared, checkpoint: Checkpoint, assets: Assets
 ) -> Mapping[str, float]:
     """Returns the int8 file's metrics, if it can be made and tested."""
-    schema, scaling = (
-        assets.preprocessing.schema,
-        assets.preprocessing.scaling and assets.preprocessing.scaling.arrays(),
-    )
+    schema = assets.preprocessing.schema
+    scaling = assets.preprocessing.scaling and assets.preprocessing.scaling.arrays()
     source, test = prepared.source, prepared.test
 
     def files_of(weights: np.ndarray) -> dict[str, bytes]:

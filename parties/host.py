@@ -77,11 +77,7 @@ class Host(ServerNode[_SealedExchange]):
     """The party that holds the labels and leads the others."""
 
     def __init__(
-        self,
-        party: Party,
-        identity: Identity,
-        revoked: Revoked = frozenset,
-        on_round: OnRound | None = None,
+        self, party: Party, identity: Identity, revoked: Revoked = frozenset, on_round: OnRound | None = None
     ) -> None:
         kept = read_checkpoint(party.folder.path)
         last = kept.rounds[-1] if kept else PartyRound()

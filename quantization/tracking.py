@@ -52,10 +52,7 @@ class TrackingPublisher(ModelPublisher):
     ) -> tuple[Memory, Model]:
         assert previous.grid is not None
         layout, blocks = basis.layout, basis.layout.blocks
-        latest = {
-            "change": blocks.rms(stepped.change) ** 2,
-            "update": blocks.rms(stepped.update) ** 2,
-        }
+        latest = {"change": blocks.rms(stepped.change) ** 2, "update": blocks.rms(stepped.update) ** 2}
         slack = _STEP_SLACK if memory else 0
         memory = {key: _MEMORY * memory.get(key, now) + (1 - _MEMORY) * now for key, now in latest.items()}
 

@@ -138,10 +138,8 @@ class Worker:
                 self._current = _OpenShard(shard, self._identity, member.epoch, exchange, model)
             case frames.Signed(Merged(exchange, number)) if current and current.in_flight:
                 if (exchange, number) == (current.replies.exchange, current.number - 1):
-                    current.in_flight, current.send_at_s = (
-                        b"",
-                        now_s + HEARTBEAT_S if current.awaited else math.inf,
-                    )
+                    current.in_flight = b""
+                    current.send_at_s = now_s + HEARTBEAT_S if current.awaited else math.inf
                     self._plan(current, now_s)
             case frames.Signed(Nudge()):
                 self._current = None  # the coordinator wants no more of this shard

@@ -149,11 +149,8 @@ class _StoredPeer:
         self.recorder = GossipRecorder(
             folder, plan, plan.fingerprint | {"the peer's name": who.name}, on_round
         )
-        last, self._plan, self._chains = (
-            self.recorder.checkpoint,
-            plan,
-            ReplicaStore(folder.path, who.keys, plan.run),
-        )
+        last, self._plan = self.recorder.checkpoint, plan
+        self._chains = ReplicaStore(folder.path, who.keys, plan.run)
         start = (
             PeerState(last.state, last.round, last.head[0] if last.head else 0)
             if self.recorder.resumed

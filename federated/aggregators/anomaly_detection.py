@@ -135,10 +135,7 @@ def _compared(group: dict[str, UpdateSketch]) -> dict[str, dict[str, float]]:
     nearest = (directions @ directions.T - 2 * np.eye(len(sketches))).max(axis=1)
     # More steps make a longer update, but a claim of many cannot excuse just any length.
     excused = np.clip((rows - np.median(rows)) / 2, 0, math.log(10))
-    measures = {
-        "alike": nearest - np.quantile(nearest, 0.25),
-        "boastful": examples - np.median(examples),
-    }
+    measures = {"alike": nearest - np.quantile(nearest, 0.25), "boastful": examples - np.median(examples)}
     if 2 * sum(sketch.l2_norm > 0 for sketch in sketches) > len(sketches):
         measures["long"] = lengths - np.median(lengths) - excused
     return {sign: dict(zip(group, values.tolist(), strict=True)) for sign, values in measures.items()}

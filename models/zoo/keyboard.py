@@ -20,12 +20,7 @@ def build(width: Callable[[int], int], shape: tuple[int, ...], outputs: int) -> 
     ops: Any = keras.ops  # untyped, and inferred to return None
     spread: Any = keras.initializers.RandomNormal(stddev=0.1)
     embedded, units = width(64), width(128)
-    embedding = layers.ReversibleEmbedding(
-        outputs,
-        embedded,
-        embeddings_initializer=spread,
-        name="embedding",
-    )
+    embedding = layers.ReversibleEmbedding(outputs, embedded, embeddings_initializer=spread, name="embedding")
     from_word = layers.Dense(3 * units, name="input_gates")
     from_past = layers.Dense(
         3 * units, use_bias=False, kernel_initializer="orthogonal", name="recurrent_gates"
