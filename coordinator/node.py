@@ -97,7 +97,6 @@ class ServerNode(abc.ABC, Generic[E]):
             case Connected():
                 self.endpoint.announce(now_s)
                 if self.state is NodeState.CONNECTING:
-                    self._coroutine = self.lead()
                     self._enter(Wait(NodeState.COMPUTING))
             case Disconnected():
                 self.endpoint.announcer.disconnected()
@@ -150,7 +149,7 @@ class ServerNode(abc.ABC, Generic[E]):
         return self._resume()
 
     def _resume(self) -> Wait:
-        assert self._coroutine
+        self._coroutine = self._coroutine or self.lead()
         try:
             return self._coroutine.send(None)
         except StopIteration:
