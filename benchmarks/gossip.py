@@ -24,9 +24,9 @@ from fedling.coordinator.fleet.mosquitto import find_mosquitto
 from fedling.edge_client.gossip import GossipPlan
 from fedling.experiment import RunFolder, Task, export, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
+from fedling.firmware_sim.direct_transport import DirectTransport
 from fedling.firmware_sim.executor import Executor
 from fedling.firmware_sim.gossip import GossipSimulation
-from fedling.firmware_sim.virtual_fleet import direct_transport
 from fedling.firmware_sim.virtual_network import VirtualNetwork
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
@@ -86,7 +86,7 @@ def task_for(base: Path, peers: int, seed: int, kind: str, changes: dict) -> Tas
 def central(task: Task) -> dict:
     """Every device in every round, so that both train equally much."""
     training = Training(prepare(task), task.process(), None, {})
-    direct_transport(training, device_sources(task.data, task.training.seed), Executor()).run()
+    DirectTransport(training, device_sources(task.data, task.training.seed), Executor()).run()
     assert training.recorder.last
     return {"accuracy": training.recorder.last.metrics["accuracy"]}
 

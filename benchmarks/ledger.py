@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from fedling.coordinator import Coordinator, Training
+from fedling.coordinator import Training
 from fedling.experiment import Prepared, RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
-from fedling.firmware_sim.virtual_fleet import run_in_memory, virtual_devices
+from fedling.firmware_sim.virtual_fleet import in_memory_coordinator, run_in_memory, virtual_devices
 from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.ledger.entries import Head
 from fedling.ledger.writer import LedgerWriter
 from fedling.models.data import device_sources
-from fedling.protocol import Identity, Keys
 
 
 def run(prepared: Prepared, folder: RunFolder | None) -> tuple[Training, int, float]:
@@ -35,7 +34,7 @@ def run(prepared: Prepared, folder: RunFolder | None) -> tuple[Training, int, fl
         spent_s.append(time.thread_time() - began_s)
         return head
 
-    coordinator = Coordinator(training, Identity("@coordinator", Keys.generate(), IN_MEMORY), len(sources))
+    coordinator = in_memory_coordinator(training, len(sources))
     with mock.patch.object(LedgerWriter, "enter", timed):
         run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY))
     return training, coordinator.cost.bytes.total, sum(spent_s)

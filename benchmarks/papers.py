@@ -16,15 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from fedling.coordinator import Coordinator, Training
+from fedling.coordinator import Training
 from fedling.experiment import RoundRecord, Task, load_task, prepare
 from fedling.firmware_sim import simulate
 from fedling.firmware_sim.direct_transport import DirectTransport
 from fedling.firmware_sim.executor import open_executor
-from fedling.firmware_sim.virtual_fleet import run_in_memory, virtual_devices
+from fedling.firmware_sim.virtual_fleet import in_memory_coordinator, run_in_memory, virtual_devices
 from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.models.data import device_sources
-from fedling.protocol import Identity, Keys
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 PLAIN = {"compression": {"preset": "none"}, "aggregation": {"rule": "mean"}}
@@ -53,9 +52,7 @@ def train(
     sources = device_sources(task.data, task.training.seed)
     with open_executor(cores=cores) as executor:
         if task.simulation.wire:
-            coordinator = Coordinator(
-                training, Identity("@coordinator", Keys.generate(), IN_MEMORY), len(sources)
-            )
+            coordinator = in_memory_coordinator(training, len(sources))
             run_in_memory(coordinator, virtual_devices(task, sources, IN_MEMORY), executor)
         else:
             DirectTransport(training, sources, executor).run()

@@ -6,7 +6,6 @@ stays debited unless its answer shows otherwise.
 
 import math
 from collections import Counter
-from collections.abc import Callable
 
 import msgspec
 
@@ -32,41 +31,23 @@ _ACCOUNTS = StoredFormat("budget", 1, BytesSpent)
 class ByteBudget:
     """Each device's account against the limits for a round and for a day."""
 
-    def __init__(
-        self,
-        round_bytes: int | None,
-        day_bytes: int | None,
-        accounts: BytesSpent,
-        store: Callable[[BytesSpent], None],
-    ) -> None:
-        self._round_bytes, self._day_bytes = round_bytes or math.inf, day_bytes or math.inf
-        self._accounts, self._store, self.is_unsaved = accounts, store, False
+    def __init__(self, limits: CompressionSettings, assets: Assets, folder: RunFolder | None) -> None:
+        self._round_bytes = limits.round_budget_bytes or math.inf
+        self._day_bytes = limits.day_budget_bytes or math.inf
+        self._file, self.is_unsaved = folder and folder.path / "budget", False
+        self._accounts = _ACCOUNTS.read(self._file) if self._file and self._file.exists() else BytesSpent()
         self._offset_s: float | None = None
         self._turn: object = None
-        self._first_bytes = 0
         self._in_turn = Counter[str]()
         self._usual: dict[str, float] = {}  # what each device's last round cost
-
-    @classmethod
-    def of(cls, limits: CompressionSettings, assets: Assets, folder: RunFolder | None) -> "ByteBudget":
-        path = folder and folder.path / "budget"
-        accounts = _ACCOUNTS.read(path) if path and path.exists() else BytesSpent()
-        budget = cls(
-            limits.round_budget_bytes,
-            limits.day_budget_bytes,
-            accounts,
-            lambda new: path and _ACCOUNTS.write(path, new),
-        )
         # A blank device's first round: the assets, running statistics both ways, and headers.
-        budget._first_bytes = (
-            int(1.06 * sum(map(len, assets.blobs))) + 9 * assets.basis.layout.state_size + 1900
-        )
-        if budget.most_bytes < budget._first_bytes:
+        assets_bytes = int(1.06 * sum(map(len, assets.blobs)))
+        self._first_bytes = assets_bytes + 9 * assets.basis.layout.state_size + 1900
+        if self.most_bytes < self._first_bytes:
             raise FedlingError(
-                f"A budget of {budget.most_bytes} bytes cannot hold a device's first download of this task. "
-                f"Raise the budgets in [compression] to {budget._first_bytes} or more."
+                f"A budget of {self.most_bytes} bytes cannot hold a device's first download of this task. "
+                f"Raise the budgets in [compression] to {self._first_bytes} or more."
             )
-        return budget
 
     @property
     def most_bytes(self) -> float:
@@ -113,7 +94,8 @@ class ByteBudget:
         self.is_unsaved |= count > 0  # a refund can wait for the next debit
 
     def save(self) -> None:
-        self._store(self._accounts)
+        if self._file:
+            _ACCOUNTS.write(self._file, self._accounts)
         self.is_unsaved = False
 
     def _left_today(self, name: str, now_s: float) -> float:

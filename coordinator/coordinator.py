@@ -49,7 +49,7 @@ class Coordinator(ServerNode[ModelExchange]):
         self.authenticator: Authenticator | None = PeerCertificates(identity)
         self.members, self.cards = self.endpoint.registry.members, self.endpoint.cards
         self._history = PatchHistory(training.assets.basis)
-        self._budget = ByteBudget.of(training.task.compression, training.assets, training.folder)
+        self._budget = ByteBudget(training.task.compression, training.assets, training.folder)
         self._deadline_growth = 1
         self._joins = self._joins_seen = 0
         self._last_join_s = self._enough_since_s = math.inf

@@ -148,8 +148,7 @@ class ModelExchange(OpenExchange):
             raise Refusal("its sum holds a revoked device's answer")
         assert self.request.merge
         self.request.merge(batch.sums)
-        self._endpoint.traffic.up += batch.traffic.up
-        self._endpoint.traffic.down += batch.traffic.down
+        self._endpoint.traffic += batch.traffic
         for name, refusal in batch.answers.items():
             self._reached(name, refusal, batch.standings.get(name), now_s)
 

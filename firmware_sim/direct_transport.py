@@ -25,6 +25,7 @@ from ..protocol import Identity
 from ..protocol.identity import COORDINATOR
 from ..protocol.messages import LATE, Card
 from ..quantization import PatchHistory
+from .attacks.adversary import Adversary
 from .executor import Executor
 from .virtual_network import IN_MEMORY
 
@@ -36,7 +37,10 @@ class DirectTransport:
 
     def __init__(self, training: Training, sources: Mapping[str, Source], executor: Executor) -> None:
         self._training, self._sources, self._executor = training, sources, executor
-        self._update_fn = executor.update_fn or client_update
+        adversary = Adversary.of(training.task, sources)
+        self._update_fn = (
+            adversary.among(executor.update_fn) if adversary else executor.update_fn or client_update
+        )
         self._names, self._history = sorted(sources), PatchHistory(training.assets.basis)
         self._held: dict[str, tuple[tuple[bytes, ...], bytes]] = {}  # the digests of assets and model
         self._states: dict[str, ClientState] = {}  # of the devices that carry anything

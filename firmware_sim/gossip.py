@@ -16,7 +16,7 @@ from ..edge_client.gossip import GossipPlan, Learner, Peer
 from ..edge_client.gossip.agent import live, rows
 from ..edge_client.gossip.endpoint import PURPOSES
 from ..edge_client.gossip.peer import PeerRound
-from ..edge_client.gossip.recorder import GossipRecorder, metrics_of, total
+from ..edge_client.gossip.recorder import GossipRecorder, metrics_of
 from ..edge_client.gossip.replica_store import ReplicaStore
 from ..experiment import OnRound, RoundRecord, RunFolder, Summary, Task, finish_run, prepare
 from ..experiment.live import writing_status
@@ -249,7 +249,9 @@ class GossipSimulation:
 
     def _traffic(self) -> dict[str, int]:
         """Since the run began, by purpose and direction."""
-        totals = {p: total(peer.endpoint.traffic[p] for peer in self.peers.values()) for p in PURPOSES}
+        totals = {
+            p: sum((peer.endpoint.traffic[p] for peer in self.peers.values()), Traffic()) for p in PURPOSES
+        }
         return {
             f"{purpose} {side}": getattr(spent, side) + self._totals.get(f"{purpose} {side}", 0)
             for purpose, spent in totals.items()

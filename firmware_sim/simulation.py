@@ -8,8 +8,9 @@ from ..foundation import FedlingError, PathLike
 from ..models.data import device_sources
 from ..protocol import Identity
 from ..protocol.identity import COORDINATOR
+from .direct_transport import DirectTransport
 from .executor import open_executor
-from .virtual_fleet import check_data, direct_transport, run_in_memory, virtual_devices
+from .virtual_fleet import check_data, run_in_memory, virtual_devices
 from .virtual_network import IN_MEMORY
 
 MAX_WIRED_DEVICES = 100_000
@@ -50,5 +51,5 @@ def simulate(
                 identity = Identity.unenrolled(COORDINATOR, IN_MEMORY)
                 run_in_memory(run.coordinator(identity, len(sources)), devices, executor)
             else:
-                direct_transport(run.training, sources, executor).run()
+                DirectTransport(run.training, sources, executor).run()
             return run.finish()

@@ -1,6 +1,5 @@
 """A task's devices as objects in this process, and running a coordinator among them."""
 
-import dataclasses
 import functools
 import random
 from collections.abc import Collection, Mapping
@@ -12,25 +11,21 @@ from ..experiment import Prepared, Task
 from ..foundation import FedlingError, digest
 from ..models.data import Source
 from ..protocol import Broker, Identity, Node
+from ..protocol.identity import COORDINATOR
 from ..protocol.keys import verify
 from ..protocol.topics import check_name
 from .attacks.adversary import Adversary
 from .devices.modelled_device import ModelledDevice
-from .direct_transport import DirectTransport
 from .executor import Executor
-from .virtual_network import VirtualNetwork
+from .virtual_network import IN_MEMORY, VirtualNetwork
 
 MAX_STALL_DAYS = 30
 SHARED_SIGNATURES = 16_384
 
 
-def direct_transport(
-    training: Training, sources: Mapping[str, Source], executor: Executor
-) -> DirectTransport:
-    """With the task's attackers in it."""
-    if adversary := Adversary.of(training.task, sources):
-        executor = dataclasses.replace(executor, update_fn=adversary.among(executor.update_fn))
-    return DirectTransport(training, sources, executor)
+def in_memory_coordinator(training: Training, devices: int) -> Coordinator:
+    """For a run that stores nothing, and so needs no lasting keys."""
+    return Coordinator(training, Identity.unenrolled(COORDINATOR, IN_MEMORY), devices)
 
 
 def check_data(prepared: Prepared, sources: Mapping[str, Source]) -> dict[str, str]:

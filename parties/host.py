@@ -1,9 +1,11 @@
-"""The host's node: it turns each step of its plan into exchanges, until every party has answered."""
+"""The host's node: it leads the run, and turns each step into exchanges until every party has answered."""
 
 import logging
 import math
 import os
 from collections.abc import Mapping, Set
+
+import msgspec
 
 from ..coordinator.client_registry import Revoked
 from ..coordinator.endpoint import VerifiedMessage
@@ -12,6 +14,7 @@ from ..coordinator.node import QUIET_WAIT_S, NodeState, ServerNode, Wait
 from ..coordinator.replies import receipt_for, unsealed
 from ..coordinator.transport import RunCost
 from ..experiment import OnRound
+from ..federated import Schedule
 from ..foundation import FedlingError, Refusal, pack, unpack
 from ..ledger.entries import Head, Receipt
 from ..ledger.writer import LedgerRound, LedgerWriter
@@ -19,10 +22,11 @@ from ..protocol import Identity, frames
 from ..protocol.keys import seal
 from ..protocol.messages import Decline, Invite, Nudge
 from ..protocol.refusal_log import printable
+from . import transfer, vertical
 from .checkpoint import PartyCheckpoint, PartyRound, read_checkpoint
 from .party import Party
-from .plan import run_plan
-from .requests import ANSWERS, Answer, Numbered, PartyRequest, answer_of, seal_context
+from .plan import align, predict
+from .requests import ANSWERS, Answer, Finish, Numbered, Open, PartyRequest, Save, answer_of, seal_context
 from .results import PartyRecorder, round_record
 
 log = logging.getLogger(__name__)
@@ -94,11 +98,38 @@ class Host(ServerNode[_SealedExchange]):
         while True:
             self._attempt, self._requests_made = os.urandom(8), 0
             try:
-                return await run_plan(self._party, self)
+                return await self._run_plan()
             except _PartyRestarted as names:
                 log.warning("%s started anew. Going back to the last finished round.", names)
 
-    async def ask(self, requests: Mapping[str, PartyRequest], pieces: int = 0) -> dict[str, Answer]:
+    async def _run_plan(self) -> None:
+        """It begins at the last checkpoint, so after any party's restart it is simply begun again."""
+        party = self._party
+        training, kept = party.task.training, read_checkpoint(party.folder.path)
+        done, ask = kept.round if kept else 0, self._ask
+        await ask(dict.fromkeys(party.others, Open(self.run, done, party.terms, done < training.rounds)))
+        if not (kept and done):
+            kept = await align(party, ask, self.run)
+        progress = kept.rounds[-1]
+        noisy = vertical.noisy_labels(party) if progress.decoy and done < training.rounds else party.people.y
+        for round in range(done + 1, training.rounds + 1):
+            rate = training.learning_rate * Schedule(training.schedule).factor(round, training.rounds)
+            if party.is_vertical:
+                await vertical.train_round(party, ask, kept, progress, rate, noisy)
+            else:
+                await transfer.train_round(party, ask, kept, progress, rate)
+            progress.round, progress.bytes, progress.elapsed_s = round, self.cost.bytes, self.cost.elapsed_s
+            await ask(dict.fromkeys(party.others, Save(progress.bytes, progress.elapsed_s)))
+            kept = self._finish_round(msgspec.structs.replace(kept, rounds=(progress,)))
+            if self.recorder.report():
+                break
+        if party.newcomers:
+            await predict(party, ask, progress)
+        progress.bytes, progress.elapsed_s = self.cost.bytes, self.cost.elapsed_s
+        await ask(dict.fromkeys(party.others, Finish(progress.bytes, progress.elapsed_s)))
+        msgspec.structs.replace(kept, rounds=(progress,)).write(party.folder.path)
+
+    async def _ask(self, requests: Mapping[str, PartyRequest], pieces: int = 0) -> dict[str, Answer]:
         """A party that was asked before gives its answer again, so a step may take several exchanges."""
         self._requests_made += 1
         packed = {
@@ -127,7 +158,7 @@ class Host(ServerNode[_SealedExchange]):
                     raise Refusal(f"it has {len(answer)} pieces, not {pieces}")
         return given
 
-    def finish_round(self, checkpoint: PartyCheckpoint) -> PartyCheckpoint:
+    def _finish_round(self, checkpoint: PartyCheckpoint) -> PartyCheckpoint:
         """Its entry in the ledger holds the answers by which the other parties saved it."""
         model, self._entered_at = self._party.model_hash(checkpoint.rounds[-1]), self._requests_made
         entry = LedgerRound(self.identity, self.endpoint.cards, [model], list(self._receipts.values()))

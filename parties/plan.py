@@ -1,67 +1,23 @@
-"""A whole run as the host leads it: align, train, predict and finish."""
+"""The host's steps before and after training: aligning the parties' rows, and predicting new people."""
 
 import logging
-from typing import Protocol
 
-import msgspec
 import numpy as np
 
-from ..coordinator.transport import RunCost
-from ..federated import Schedule
 from ..foundation import FedlingError
 from . import transfer, vertical
 from .alignment import intersect, offered, overlaps
-from .checkpoint import PartyCheckpoint, PartyRound, read_checkpoint
+from .checkpoint import PartyCheckpoint, PartyRound
 from .party import Party
-from .requests import Align, Ask, Finish, Open, Save
-from .results import PartyRecorder, write_predictions
+from .requests import Align, Ask
+from .results import write_predictions
 
 log = logging.getLogger(__name__)
 
 MIN_SHARED = 10
 
 
-class Leader(Protocol):
-    """What the plan needs of the host's node."""
-
-    run: bytes
-    cost: RunCost
-    recorder: PartyRecorder
-
-    @property
-    def ask(self) -> Ask: ...
-
-    def finish_round(self, checkpoint: PartyCheckpoint) -> PartyCheckpoint: ...
-
-
-async def run_plan(party: Party, host: Leader) -> None:
-    """It begins at the last checkpoint, so after any party's restart it is simply begun again."""
-    training, kept = party.task.training, read_checkpoint(party.folder.path)
-    done, run, ask = kept.round if kept else 0, host.run, host.ask
-    await ask(dict.fromkeys(party.others, Open(run, done, party.terms, done < training.rounds)))
-    if not (kept and done):
-        kept = await _align(party, ask, run)
-    progress = kept.rounds[-1]
-    noisy = vertical.noisy_labels(party) if progress.decoy and done < training.rounds else party.people.y
-    for round in range(done + 1, training.rounds + 1):
-        rate = training.learning_rate * Schedule(training.schedule).factor(round, training.rounds)
-        if party.is_vertical:
-            await vertical.train_round(party, ask, kept, progress, rate, noisy)
-        else:
-            await transfer.train_round(party, ask, kept, progress, rate)
-        progress.round, progress.bytes, progress.elapsed_s = round, host.cost.bytes, host.cost.elapsed_s
-        await ask(dict.fromkeys(party.others, Save(progress.bytes, progress.elapsed_s)))
-        kept = host.finish_round(msgspec.structs.replace(kept, rounds=(progress,)))
-        if host.recorder.report():
-            break
-    if party.newcomers:
-        await _predict(party, ask, progress)
-    progress.bytes, progress.elapsed_s = host.cost.bytes, host.cost.elapsed_s
-    await ask(dict.fromkeys(party.others, Finish(progress.bytes, progress.elapsed_s)))
-    msgspec.structs.replace(kept, rounds=(progress,)).write(party.folder.path)
-
-
-async def _align(party: Party, ask: Ask, run: bytes) -> PartyCheckpoint:
+async def align(party: Party, ask: Ask, run: bytes) -> PartyCheckpoint:
     assert party.head
     rows, settings = offered(party), party.task.parties
     keys = [party.people.keys[row] for row in rows]
@@ -86,7 +42,7 @@ async def _align(party: Party, ask: Ask, run: bytes) -> PartyCheckpoint:
     return kept
 
 
-async def _predict(party: Party, ask: Ask, progress: PartyRound) -> None:
+async def predict(party: Party, ask: Ask, progress: PartyRound) -> None:
     assert party.newcomers and party.head and progress.head
     shared, places = await intersect(party, ask, party.newcomers.keys)
     log.info("Of the %s people to predict, %s.", f"{len(party.newcomers.keys):,}", overlaps(places))

@@ -49,6 +49,9 @@ class Traffic(msgspec.Struct):
     def total(self) -> int:
         return self.up + self.down
 
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.up + other.up, self.down + other.down)
+
     def count_up(self, topic: str, payload_bytes: int) -> None:
         self.up += publish_bytes(topic, payload_bytes)
         self.down += _ACK_BYTES

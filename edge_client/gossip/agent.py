@@ -29,7 +29,7 @@ from ..client_update import DIVERGED
 from ..policy import EligibilityCheck, Policy, watching
 from .learner import GossipPlan, Learner
 from .peer import Peer, PeerRound, PeerState
-from .recorder import GossipRecorder, metrics_of, total
+from .recorder import GossipRecorder, metrics_of
 from .replica_store import ReplicaStore
 
 log = logging.getLogger(__name__)
@@ -164,7 +164,7 @@ class _StoredPeer:
 
     def close(self) -> None:
         self._chains.writer(self.peer.replica)(None)
-        self.recorder.commit(bytes=total((self._bytes_before, *self.peer.endpoint.traffic.values())))
+        self.recorder.commit(bytes=sum(self.peer.endpoint.traffic.values(), self._bytes_before))
 
     def _keeper(self, peer: Peer) -> Callable[[PeerRound], None]:
         write = self._chains.writer(peer.replica)
@@ -193,7 +193,7 @@ class _StoredPeer:
             clipped=list(learned.clipped),
             train_loss=learned.train_loss,
             metrics=metrics,
-            bytes=total((self._bytes_before, *peer.endpoint.traffic.values())),
+            bytes=sum(peer.endpoint.traffic.values(), self._bytes_before),
             first_download_bytes=0,
             elapsed_s=time.monotonic() - self._began_s,
         )

@@ -10,7 +10,6 @@ from ...experiment.recorder import ModelRecorder
 from ...experiment.run_folder import Checkpoint
 from ...federated import LearningState
 from ...ledger.entries import Head
-from ...protocol import Traffic
 from .learner import GossipPlan, Learner
 
 
@@ -54,8 +53,3 @@ def metrics_of(
     return dict(
         plan.assets.trainer.metrics(np.sum([learner.evaluate(state) for learner in learners], axis=0))
     )
-
-
-def total(traffic: Iterable[Traffic]) -> Traffic:
-    ups, downs = zip(*((one.up, one.down) for one in traffic), strict=True)
-    return Traffic(sum(ups), sum(downs))

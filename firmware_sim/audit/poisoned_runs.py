@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from ... import federated
-from ...coordinator import Coordinator, Training
+from ...coordinator import Training
 from ...experiment import Task, load_task, prepare
 from ...experiment.task.settings.aggregation import TOLD_RULES
 from ...experiment.task.settings.simulation import WITHOUT_STRENGTH, SimulationSettings
@@ -19,11 +19,10 @@ from ...foundation import FedlingError, digest, read_json, write_json
 from ...models import optimizers
 from ...models.data import device_sources, split_holdout
 from ...models.examples import Examples, concatenate
-from ...protocol import Identity, Keys
-from ...protocol.identity import COORDINATOR
 from ..attacks.adversary import ATTACKS, Adversary
+from ..direct_transport import DirectTransport
 from ..executor import Executor
-from ..virtual_fleet import check_data, direct_transport, run_in_memory, virtual_devices
+from ..virtual_fleet import check_data, in_memory_coordinator, run_in_memory, virtual_devices
 from ..virtual_network import IN_MEMORY
 
 
@@ -106,27 +105,22 @@ class PoisonedRuns:
         training = Training(dataclasses.replace(self._prepared, task=task), task.process(), None, {})
         try:
             if task.simulation.wire:
-                identity = Identity(COORDINATOR, Keys.generate(), IN_MEMORY)
-                coordinator = Coordinator(training, identity, len(self._sources))
+                coordinator = in_memory_coordinator(training, len(self._sources))
                 run_in_memory(coordinator, virtual_devices(task, self._sources, IN_MEMORY))
             else:
-                direct_transport(training, self._sources, Executor()).run()
+                DirectTransport(training, self._sources, Executor()).run()
         except FedlingError as error:
             return PoisonedRun(failure=str(error))
         assets, weights = training.assets, training.checkpoint.state.model.weights
-        test, trainer = assets.preprocessing.scaled(self._test), assets.trainer
-        score, untrained = (
-            trainer.metrics(trainer.evaluate(one, test))[self.metric]
-            for one in (weights, self._prepared.export.weights)
-        )
+        score = assets.metrics(weights, self._test)[self.metric]
         if not math.isfinite(score):
             return PoisonedRun(failure=f"The model's {self.metric} is not a number.")
         adversary, dropped = Adversary.of(task, self._sources), training.anomaly_scores.dropped()
         liars = adversary.names if adversary else frozenset()
         return PoisonedRun(
             score=score,
-            untrained=untrained,
-            success=self._successes(task, assets, weights, test),
+            untrained=assets.metrics(self._prepared.export.weights, self._test)[self.metric],
+            success=self._successes(task, assets, weights, assets.preprocessing.scaled(self._test)),
             attackers_dropped=len(dropped & liars) / max(len(liars), 1),
             honest_dropped=len(dropped - liars) / (len(self._sources) - len(liars)),
         )

@@ -182,6 +182,5 @@ class LeakTrials:
             raise _Refused from error
 
     def _quality(self, model: TrainedModel) -> float:
-        trainer, rows = model.assets.trainer, self.subject.prepared.test or self.subject.pooled(OUTSIDE)
-        sums = trainer.evaluate(model.weights, model.assets.preprocessing.scaled(rows))
-        return trainer.metrics(sums)[self.metric]
+        rows = self.subject.prepared.test or self.subject.pooled(OUTSIDE)
+        return model.assets.metrics(model.weights, rows)[self.metric]

@@ -14,9 +14,7 @@ from ...coordinator import Coordinator, Training
 from ...experiment import Prepared, RoundRecord, Task
 from ...foundation import FedlingError, digest, write_atomically
 from ...models.data import Source, device_sources
-from ...protocol import Identity, Keys
-from ...protocol.identity import COORDINATOR
-from ..virtual_fleet import check_data, virtual_devices
+from ..virtual_fleet import check_data, in_memory_coordinator, virtual_devices
 from ..virtual_network import IN_MEMORY, VirtualNetwork
 from .methods import METHODS, OURS
 
@@ -121,20 +119,15 @@ class Trial:
         def note(record: RoundRecord) -> None:
             if not record.metrics:
                 return
-            trainer, checkpoint, validated = training.assets.trainer, training.checkpoint, None
+            checkpoint, validated = training.checkpoint, None
             if setup.validate:
-                sums = trainer.evaluate(
-                    checkpoint.state.model.weights, training.assets.preprocessing.scaled(validation)
-                )
-                validated = trainer.metrics(sums)[setup.metric]
+                validated = training.assets.metrics(checkpoint.state.model.weights, validation)[setup.metric]
             spent = (record.bytes.up, record.bytes.down, record.first_download_bytes, checkpoint.updates)
             self._points.append(Point(record.round, record.metrics[setup.metric], validated, *spent))
 
         build = METHODS[self._method].build
         training = Training(prepared, self._task.process(build and build(self._setting)), None, {}, note)
-        coordinator = Coordinator(
-            training, Identity(COORDINATOR, Keys.generate(), IN_MEMORY), len(setup.sources)
-        )
+        coordinator = in_memory_coordinator(training, len(setup.sources))
         network = VirtualNetwork()
         for node in (coordinator, *virtual_devices(self._task, setup.sources, IN_MEMORY)):
             network.connect(node)

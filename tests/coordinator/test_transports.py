@@ -7,8 +7,8 @@ import pytest
 from fedling.coordinator import Training
 from fedling.coordinator.node import NodeState
 from fedling.experiment import RunFolder, load_task, prepare
+from fedling.firmware_sim.direct_transport import DirectTransport
 from fedling.firmware_sim.executor import Executor
-from fedling.firmware_sim.virtual_fleet import direct_transport
 from fedling.foundation import FedlingError
 from fedling.protocol.node import Publish, Write
 from support.fleets import Fleet, write_task
@@ -19,7 +19,7 @@ LOCAL_LAYERS = {"training": {"local_layers": ["classes"], "rounds": 3}, "data": 
 
 def without_messages(fleet):
     training = Training(fleet.prepared, fleet.prepared.task.process(), None, {})
-    direct_transport(training, fleet.sources, Executor()).run()
+    DirectTransport(training, fleet.sources, Executor()).run()
     return training
 
 

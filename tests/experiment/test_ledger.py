@@ -15,8 +15,8 @@ from fedling.edge_client.gossip.replica_store import ReplicaStore
 from fedling.edge_client.state_folder import StateFolder
 from fedling.experiment import RunFolder, load_task, prepare
 from fedling.experiment.ledger_check import verify_ledger
+from fedling.firmware_sim.direct_transport import DirectTransport
 from fedling.firmware_sim.executor import Executor
-from fedling.firmware_sim.virtual_fleet import direct_transport
 from fedling.firmware_sim.virtual_network import IN_MEMORY
 from fedling.foundation import FedlingError, StoredFormat
 from fedling.ledger.file import KEPT_HEADS, ChainFile, keep_head, read_heads
@@ -158,7 +158,7 @@ def test_every_kind_of_run_records_the_updates_that_it_counted(task, tmp_path, h
     }.get(how, {})
     if how == "no wire":
         training = Training(prepare(task), task.process(), RunFolder(tmp_path), {})
-        direct_transport(training, device_sources(task.data, 0), Executor()).run()
+        DirectTransport(training, device_sources(task.data, 0), Executor()).run()
     else:
         fleet, keys = Fleet(task, folder=RunFolder(tmp_path), **changes), Keys.generate()
         if how == "workers":

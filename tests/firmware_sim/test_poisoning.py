@@ -13,8 +13,8 @@ from fedling.firmware_sim import run_locally, simulate
 from fedling.firmware_sim.attacks.adversary import ATTACKS, Adversary
 from fedling.firmware_sim.attacks.goals import mistaken, triggered, with_flipped_labels
 from fedling.firmware_sim.audit.poisoning import poisoning_table
+from fedling.firmware_sim.direct_transport import DirectTransport
 from fedling.firmware_sim.executor import Executor
-from fedling.firmware_sim.virtual_fleet import direct_transport
 from fedling.foundation import FedlingError
 from fedling.models.data import device_sources
 from fedling.models.examples import Examples, InputSpec, Signature, TargetSpec
@@ -37,7 +37,7 @@ def liars(task):
 
 def trained(task, folder=None, on_round=None):
     training = Training(prepare(task), task.process(), folder and RunFolder(folder), {}, on_round)
-    direct_transport(training, device_sources(task.data, 0), Executor()).run()
+    DirectTransport(training, device_sources(task.data, 0), Executor()).run()
     return training
 
 
