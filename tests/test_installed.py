@@ -179,7 +179,7 @@ def environment(wheel, tmp_path_factory):
         call(find_python(version), "-m", "venv", "--without-pip", folder)
         wanted = [f"fedling[{','.join(extras)}] @ {wheel.as_uri()}"]
         if extras == EXTRAS:
-            wanted += ["hypothesis", "playwright", "pytest"]
+            wanted += ["grimp", "hypothesis", "playwright", "pytest"]
         pins = CONSTRAINTS.read_text()
         if end == "oldest":
             wanted += lower_bounds(extras)
