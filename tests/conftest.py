@@ -13,8 +13,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
-# TensorFlow turns oneDNN on for some processors only, and cannot dilate a transposed convolution without it.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def require(found, what):

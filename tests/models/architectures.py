@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers as L
 from keras import losses, metrics, ops, regularizers
 
@@ -88,13 +89,22 @@ def depthwise_and_separable():
     )
 
 
+def keras_dilates_transposed_convolutions():
+    """TensorFlow does so only with oneDNN, which it leaves off on some processors."""
+    try:
+        ops.conv_transpose(ops.ones((1, 2, 2, 1)), ops.ones((2, 2, 1, 1)), strides=1, dilation_rate=2)
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True
+
+
 @architecture
 def transposed_convolutions():
     return chain(
         (3, 4, 2),
         L.Conv2DTranspose(3, 3, strides=2, padding="same", activation="relu"),
         L.Conv2DTranspose(2, (2, 3), strides=(3, 1)),
-        L.Conv2DTranspose(2, 2, dilation_rate=2),
+        L.Conv2DTranspose(2, 2, dilation_rate=2 if keras_dilates_transposed_convolutions() else 1),
         L.Reshape((-1, 2)),
         L.Conv1DTranspose(1, 3, strides=2, activation="sigmoid"),
         loss="binary_crossentropy",
